@@ -1,0 +1,787 @@
+"""Every algorithm, one short class each.
+
+A class registers by being defined (unless its name starts with an underscore), declares its own
+hyperparameters in `HPARAMS`, and usually gives only its `objective`.
+"""
+
+import copy
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_fair import losses, networks
+from domainbed_fair.generators.ddg import Swapper
+from domainbed_fair.generators.farcon import FarconAutoencoder
+from domainbed_fair.generators.munit import MUNIT
+from domainbed_fair.generators.reference import Reference
+from domainbed_fair.generators.transformation import StyleTransformation, Transformation
+from domainbed_fair.generators.translators import Translators
+from domainbed_fair.lib import augment, correlation_shift, plugins
+from domainbed_fair.lib.batches import Batch, Cells, Rows, Unlabeled
+from domainbed_fair.lib.data_info import DataInfo, with_data
+from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
+from domainbed_fair.lib.errors import pick
+from domainbed_fair.lib.optimization import Counter, Multiplier, RunningGap, adam, descend
+
+log = logging.getLogger(__name__)
+
+Terms = dict[str, Tensor]
+Minibatches = Sequence[tuple[Tensor, Tensor]]
+
+_CLASSES: dict[str, type["Algorithm"]] = {}
+ALGORITHMS: list[str] = []
+
+
+def get_algorithm_class(name: str) -> type["Algorithm"]:
+    """A class by its name, in any of the papers' spellings, or as `file.py:Class` or `module:Class`."""
+    if ":" in name:
+        return plugins.load_class(name, Algorithm)
+    return _CLASSES[pick("algorithm", "GroupDRO" if name.casefold() == "gdro" else name, _CLASSES)]
+
+
+class Algorithm(nn.Module):
+    """DomainBed's interface, `update` and `predict`, and hooks that see source training rows only."""
+
+    HPARAMS: ClassVar[dict[str, Any]] = {}
+    FAIRNESS: str | None = None  # the metric that selects its checkpoints; None selects by accuracy
+    MIN_SOURCES: ClassVar[int] = 1
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
+    ) -> None:
+        super().__init__()
+        self.hparams = with_data(hparams, input_shape, num_classes, num_domains)
+
+    def __init_subclass__(cls) -> None:
+        built_in = cls.__name__ in _CLASSES and _CLASSES[cls.__name__].__module__ == __name__
+        if not cls.__name__.startswith("_") and not built_in:
+            _CLASSES[cls.__name__] = cls
+            ALGORITHMS[:] = _CLASSES
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        """Why it makes no sense on this data, if so."""
+        return f"needs {cls.MIN_SOURCES} source domains" if data.num_domains < cls.MIN_SOURCES else None
+
+    def prepare(self, train: Rows) -> None:
+        """A first stage. It runs again when a job resumes, so cache what is slow."""
+
+    def batches(self, train: Rows) -> Iterator[Batch]:
+        return train.batches(self.hparams["batch_size"], train.domain, self.hparams["class_balanced"])
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
+        """Take one step, and return named scalars for the record."""
+        raise NotImplementedError
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Logits."""
+        raise NotImplementedError
+
+
+class ERM(Algorithm):
+    """Empirical risk minimisation (Vapnik, 1999)."""
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.featurizer = self.make_featurizer()
+        nonlinear = self.hparams["nonlinear_classifier"]
+        self.classifier = networks.Classifier(self.featurizer.n_outputs, num_classes, nonlinear)
+        self.network = nn.Sequential(self.featurizer, self.classifier)
+        self.optimizer = adam([self.network], self.hparams["lr"], self.hparams["weight_decay"])
+        self.build(self.hparams.data)
+
+    def make_featurizer(self) -> Any:
+        return networks.Featurizer(self.hparams.data.input_shape, self.hparams)
+
+    def build(self, data: DataInfo) -> None:
+        """Make whatever else the algorithm holds, with no need to repeat the constructor."""
+
+    def also_train(self, module: nn.Module) -> Any:
+        """Have the optimiser step train `module` too."""
+        self.optimizer.add_param_group({"params": list(module.parameters())})
+        return module
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
+        batch = Batch.of(minibatches)
+        batch.unlabeled = unlabeled
+        terms = self.objective(batch)
+        descend(self.optimizer, terms["loss"])
+        return terms
+
+    def objective(self, batch: Batch) -> Terms:
+        """Named scalars, of which "loss" is minimised."""
+        return {"loss": F.cross_entropy(self.predict(batch.x), batch.y)}
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+
+# Domain generalization
+
+
+class ColorJitter(ERM):
+    """ERM on images with random brightness, contrast, saturation and hue."""
+
+    HPARAMS = {"jitter": Uniform(0.1, 0.5, default=0.3)}  # the strength of all four
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return "needs images" if data.is_table else None
+
+    def objective(self, batch: Batch) -> Terms:
+        return super().objective(batch.with_x(augment.color_jitter(batch.x, self.hparams["jitter"])))
+
+
+class IRM(ERM):
+    """Invariant risk minimisation (Arjovsky et al., 2019)."""
+
+    HPARAMS = {
+        "irm_lambda": LogUniform(1e-1, 1e5, default=100.0),
+        "irm_penalty_anneal_iters": LogUniform(1, 1e4, default=500, integer=True),  # λ is 1 until then
+    }
+
+    def build(self, data: DataInfo) -> None:
+        self.steps = Counter()
+
+    def penalty_weight(self) -> float:
+        step = self.steps.next()
+        if step == self.hparams["irm_penalty_anneal_iters"]:
+            self.optimizer.state.clear()  # Adam's moments do not suit the new scale
+        return self.hparams["irm_lambda"] if step >= self.hparams["irm_penalty_anneal_iters"] else 1.0
+
+    def objective(self, batch: Batch) -> Terms:
+        logits = self.predict(batch.x)
+        gradients = batch.split(losses.scale_gradients(logits, batch.y))
+        penalty = torch.stack([losses.irm_penalty(part) for part in gradients]).mean()
+        nll = F.cross_entropy(logits, batch.y)
+        return {"loss": nll + self.penalty_weight() * penalty, "nll": nll, "penalty": penalty}
+
+
+class GroupDRO(ERM):
+    """Weighs each domain by its exponentiated running loss (Sagawa et al., 2020)."""
+
+    HPARAMS = {"groupdro_eta": LogUniform(1e-3, 1e-1, default=1e-2)}
+    q: Tensor
+
+    def build(self, data: DataInfo) -> None:
+        self.register_buffer("q", torch.full((data.num_domains,), 1 / data.num_domains))
+
+    def objective(self, batch: Batch) -> Terms:
+        row_losses = F.cross_entropy(self.predict(batch.x), batch.y, reduction="none")
+        risks = losses.cell_means(row_losses, batch.domain, len(self.q))[0]
+        self.q = (self.q.clamp(min=1e-30).log() + self.hparams["groupdro_eta"] * risks.detach()).softmax(0)
+        return {"loss": risks @ self.q}
+
+
+class Mixup(ERM):
+    """Trains on blends of rows from two domains (Yan et al., 2020)."""
+
+    HPARAMS = {"mixup_alpha": LogUniform(0.1, 10, default=0.2)}
+    MIN_SOURCES = 2
+
+    def objective(self, batch: Batch) -> Terms:
+        cycle = np.random.permutation(len(batch))
+        pairs = [(batch[a], batch[b]) for a, b in zip(cycle, np.roll(cycle, -1), strict=True)]
+        shares = np.random.beta(self.hparams["mixup_alpha"], self.hparams["mixup_alpha"], len(pairs)).tolist()
+        classes = self.hparams.data.num_classes
+        inputs, targets = [], []
+        for share, ((x, y), (other_x, other_y)) in zip(shares, pairs, strict=True):
+            inputs.append(other_x.lerp(x, share))
+            targets.append(losses.indicator(other_y, classes).lerp(losses.indicator(y, classes), share))
+        return {"loss": F.cross_entropy(self.predict(torch.cat(inputs)), torch.cat(targets))}
+
+
+class MLDG(ERM):
+    """First-order meta-learning across domains (Li et al., 2018). One source always stays meta-train."""
+
+    HPARAMS = {"mldg_beta": LogUniform(0.1, 10, default=1.0), "n_meta_test": Choice([1, 2], default=2)}
+    MIN_SOURCES = 2
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
+        domains = [minibatches[index] for index in np.random.permutation(len(minibatches))]
+        held_out = min(self.hparams["n_meta_test"], len(domains) - 1)
+        weights = dict(self.network.named_parameters())
+        self.optimizer.zero_grad()
+        total = domains[0][0].new_zeros(())
+        for (x, y), (test_x, test_y) in zip(domains[held_out:], itertools.cycle(domains[:held_out])):
+            risk = F.cross_entropy(self.network(x), y)
+            gradients = dict(zip(weights, torch.autograd.grad(risk, list(weights.values())), strict=True))
+            adapted = {
+                name: weight - self.first_adam_step(weight, gradients[name])
+                for name, weight in weights.items()
+            }
+            test_risk = F.cross_entropy(torch.func.functional_call(self.network, adapted, test_x), test_y)
+            scale = 1 / len(domains)
+            outputs = [test_risk * self.hparams["mldg_beta"] * scale, *weights.values()]
+            torch.autograd.backward(
+                outputs, [torch.ones_like(risk), *(g * scale for g in gradients.values())]
+            )
+            total = total + scale * (risk + self.hparams["mldg_beta"] * test_risk).detach()
+        self.optimizer.step()
+        return {"loss": total}
+
+    def first_adam_step(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        gradient = gradient.add(weight.detach(), alpha=self.hparams["weight_decay"])
+        return self.hparams["lr"] * gradient / (gradient.abs() + 1e-8)
+
+
+class CORAL(ERM):
+    """Matches the domains' feature means and covariances (Sun and Saenko, 2016)."""
+
+    HPARAMS = {"mmd_gamma": LogUniform(0.1, 10, default=1.0)}
+    MIN_SOURCES = 2
+
+    def distance(self, features: Sequence[Tensor]) -> Tensor:
+        return losses.mean_pairwise(losses.coral_distance, features)
+
+    def objective(self, batch: Batch) -> Terms:
+        features = self.featurizer(batch.x)
+        nll, penalty = (
+            F.cross_entropy(self.classifier(features), batch.y),
+            self.distance(batch.split(features)),
+        )
+        return {"loss": nll + self.hparams["mmd_gamma"] * penalty, "nll": nll, "penalty": penalty}
+
+
+class MMD(CORAL):
+    """Matches the domains' features by maximum mean discrepancy (Li et al., 2018)."""
+
+    def distance(self, features: Sequence[Tensor]) -> Tensor:
+        return losses.mean_mmd(features)
+
+
+class DANN(ERM):
+    """Features from which a discriminator cannot tell the domain (Ganin et al., 2016).
+
+    Unlike in DomainBed, the classifier steps in every update, after the discriminator, and follows `lr`.
+    """
+
+    HPARAMS = {
+        "lambda": LogUniform(1e-2, 1e2, default=1.0),
+        "lr_g": None,  # `lr` unless given
+        "weight_decay_g": None,  # `weight_decay` unless given
+        "lr_d": networks.LEARNING_RATE,
+        "weight_decay_d": LogUniform(1e-6, 1e-2, default=0.0),
+        "d_steps_per_g_step": LogUniform(1, 8, default=1, integer=True),
+        "grad_penalty": LogUniform(1e-2, 10, default=0.0),
+        "beta1": Choice([0.0, 0.5], default=0.5),
+        **networks.DISCRIMINATOR_SIZES,
+    }
+    MIN_SOURCES = 2
+    CONDITIONAL: ClassVar[bool] = False
+
+    def build(self, data: DataInfo) -> None:
+        given, betas = self.hparams, (float(self.hparams["beta1"]), 0.9)
+        lr, decay = (
+            given[name] if given[f"{name}_g"] is None else given[f"{name}_g"]
+            for name in ("lr", "weight_decay")
+        )
+        self.discriminator = networks.DomainDiscriminator(self.featurizer.n_outputs, given, self.CONDITIONAL)
+        self.optimizer = adam([self.network], lr, decay, betas=betas)
+        self.discriminator_optimizer = adam(
+            [self.discriminator], given["lr_d"], given["weight_decay_d"], betas=betas
+        )
+
+    def discriminator_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        row_losses = self.discriminator(features, batch.y, batch.domain)
+        classes = self.hparams.data.num_classes
+        loss = losses.balanced_mean(row_losses, batch.y, classes) if self.CONDITIONAL else row_losses.mean()
+        if self.hparams["grad_penalty"]:
+            slopes = losses.input_gradients(row_losses, features)
+            loss = loss + self.hparams["grad_penalty"] * slopes.square().sum(1).mean()
+        return loss
+
+    def objective(self, batch: Batch) -> Terms:
+        features = self.featurizer(batch.x)
+        for _ in range(self.hparams["d_steps_per_g_step"]):
+            descend(
+                self.discriminator_optimizer,
+                self.discriminator_loss(features.detach().requires_grad_(), batch),
+            )
+        nll, disc_loss = (
+            F.cross_entropy(self.classifier(features), batch.y),
+            self.discriminator_loss(features, batch),
+        )
+        return {"loss": nll - self.hparams["lambda"] * disc_loss, "nll": nll, "disc_loss": disc_loss}
+
+
+class CDANN(DANN):
+    """DANN whose discriminator knows the class, and weighs the classes equally (Li et al., 2018)."""
+
+    CONDITIONAL = True
+
+
+class MBDG(ERM):
+    """Predictions must not change when MUNIT redraws an input's style (Robey et al., 2021)."""
+
+    HPARAMS = declared_hparams(MUNIT) | {
+        "mbdg_dual_step_size": Uniform(1e-3, 0.1, default=0.05),
+        "mbdg_gamma": Uniform(1e-4, 1e-2, default=0.025),
+    }
+
+    def build(self, data: DataInfo) -> None:
+        self.generator = MUNIT(self.hparams)
+        self.invariance = Multiplier(1.0, self.hparams["mbdg_gamma"], self.hparams["mbdg_dual_step_size"])
+
+    def prepare(self, train: Rows) -> None:
+        self.generator.fit(train)
+
+    def objective(self, batch: Batch) -> Terms:
+        logits, moved = self.predict(torch.cat([batch.x, self.generator(batch.x)])).chunk(2)
+        terms = self.supervised(logits, batch)
+        return self.invariance.constrain(terms, "inv", losses.prediction_divergence(logits, moved))
+
+    def supervised(self, logits: Tensor, batch: Batch) -> Terms:
+        return {"loss": F.cross_entropy(logits, batch.y)}
+
+
+class DDG(ERM):
+    """Same-class rows must be able to stand in for each other's semantic code (Zhang et al., 2022)."""
+
+    HPARAMS = declared_hparams(Swapper) | {
+        "margin": ByKind(
+            table=Choice([0.1, 0.25, 0.5, 0.75], default=0.25),
+            small_image=0.025,
+            image=Choice([0.1, 0.25, 0.5, 0.75], default=0.25),
+        ),
+        "eta": Choice([0.05], default=0.01),
+        "recon_id_w": Choice([0.1, 0.2, 0.5, 1.0], default=0.5),  # of the swaps' label loss
+        "recon_xp_w": 0.5,  # λ at the start
+    }
+
+    def build(self, data: DataInfo) -> None:
+        self.generator = Swapper(self.hparams)
+        self.painter = self.also_train(copy.deepcopy(self.generator.painter))
+        self.rebuilding = Multiplier(
+            min(self.hparams["recon_xp_w"], 1), self.hparams["margin"], self.hparams["eta"], 1
+        )
+
+    def prepare(self, train: Rows) -> None:
+        self.generator.fit(train)
+        self.featurizer.load_state_dict(self.generator.featurizer.state_dict())
+        self.painter.load_state_dict(self.generator.painter.state_dict())
+        self.partners = train.partners(same_domain=self.painter.spatial)
+
+    def objective(self, batch: Batch) -> Terms:
+        donors = torch.randperm(len(batch.x), device=batch.x.device)
+        features = self.featurizer(
+            torch.cat([batch.x, self.partners(batch), self.generator(batch.x, batch.x[donors])])
+        )
+        logits, partner_logits, swap_logits = self.classifier(features).chunk(3)
+        errors = self.painter.errors(batch.x, features.chunk(3)[1], batch.x)
+        self.rebuilding.ascend(errors.mean())
+        terms = self.supervised(logits, batch)
+        swap_loss = F.cross_entropy(swap_logits, batch.y if self.painter.spatial else batch.y[donors])
+        loss = (
+            terms["loss"] + F.cross_entropy(partner_logits, batch.y) + self.hparams["recon_id_w"] * swap_loss
+        )
+        loss = loss + self.rebuilding.value * (errors - self.hparams["margin"]).relu().mean()
+        return terms | {"loss": loss, "recon_loss": errors.mean(), "recon_lambda": self.rebuilding.value}
+
+    def supervised(self, logits: Tensor, batch: Batch) -> Terms:
+        return {"loss": F.cross_entropy(logits, batch.y)}
+
+
+# FEDORA, its ablations, and its constraint added to others
+
+
+class _Constrained(ERM):
+    """FEDORA's fairness constraint, kept by a primal-dual update."""
+
+    HPARAMS = {
+        "fair_notion": Option(list(losses.NOTIONS), default="demographic_parity"),
+        "fair_gamma": LogUniform(0.01, 0.3, default=0.025),  # γ₂: the gap allowed
+        "fair_lambda": Choice([0.1, 1.0, 10.0], default=1.0),  # λ₂ at the start
+        "fair_dual_lr": Choice([0.01, 0.05, 0.1], default=0.05),  # η₂; 0 holds λ₂ fixed
+        "fair_momentum": ByKind(table=0.0, small_image=0.8, image=0.8),  # of the gap's running estimate
+        "lambda_max": 20.0,
+    }
+    FAIRNESS: str | None = "dp"
+
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
+        self.gap = RunningGap(self.hparams)
+        self.fairness = Multiplier(
+            *(self.hparams[name] for name in ("fair_lambda", "fair_gamma", "fair_dual_lr", "lambda_max"))
+        )
+
+    def supervised(self, logits: Tensor, batch: Batch, gap: Tensor | None = None) -> Terms:
+        """Cross-entropy under the constraint, which is on the batch's own gap unless one is given."""
+        terms = {
+            "loss": F.cross_entropy(logits, batch.y),
+            "hard_gap": self.gap.of_decisions(logits, batch.y, batch.z),
+        }
+        return self.fairness.constrain(
+            terms, "fair", self.gap(logits, batch.y, batch.z) if gap is None else gap
+        )
+
+
+class FEDORA_NoT(_Constrained):
+    """FEDORA without the transformation model: cross-entropy and the fairness constraint."""
+
+    def objective(self, batch: Batch) -> Terms:
+        return self.supervised(self.predict(batch.x), batch)
+
+
+class FEDORA_NoFair(ERM):
+    """FEDORA without the fairness constraint: predictions must not change under T."""
+
+    HPARAMS = declared_hparams(Transformation) | {
+        "inv_gamma": Choice([0.01, 0.025, 0.05], default=0.025),  # γ₁: the divergence allowed
+        "inv_lambda": Choice([0.1, 1.0, 10.0], default=1.0),  # λ₁ at the start
+        "inv_dual_lr": Choice([0.01, 0.05, 0.1], default=0.05),  # η₁
+        "lambda_max": 20.0,
+    }
+    TRANSFORMATION: ClassVar[type[StyleTransformation]] = Transformation
+
+    def build(self, data: DataInfo) -> None:
+        self.generator = self.TRANSFORMATION(self.hparams)
+        self.invariance = Multiplier(
+            *(self.hparams[name] for name in ("inv_lambda", "inv_gamma", "inv_dual_lr", "lambda_max"))
+        )
+
+    def prepare(self, train: Rows) -> None:
+        self.generator.fit(train)
+
+    def objective(self, batch: Batch) -> Terms:
+        new_x, new_z = self.generator(batch.x, batch.z)
+        logits, new_logits = self.predict(torch.cat([batch.x, new_x])).chunk(2)
+        terms = self.both_batches(batch, logits, new_logits, new_z)
+        return self.invariance.constrain(terms, "inv", losses.prediction_divergence(logits, new_logits))
+
+    def both_batches(self, batch: Batch, logits: Tensor, new_logits: Tensor, new_z: Tensor) -> Terms:
+        return {"loss": F.cross_entropy(logits, batch.y)}
+
+
+class FEDORA(_Constrained, FEDORA_NoFair):
+    """Fair and invariant on real inputs and on T's synthetic domains (Zhao et al., 2024).
+
+    `fair_gap` is "separate" for the paper's sum of two gaps, and "pooled" for the one gap of its code.
+    """
+
+    HPARAMS = {"fair_gap": Option(["pooled", "separate"], default="pooled")}
+
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        self.synthetic_gap = RunningGap(self.hparams)
+
+    def both_batches(self, batch: Batch, logits: Tensor, new_logits: Tensor, new_z: Tensor) -> Terms:
+        if self.hparams["fair_gap"] == "pooled":
+            gap = self.gap(torch.cat([logits, new_logits]), batch.y.repeat(2), torch.cat([batch.z, new_z]))
+        else:
+            gap = self.gap(logits, batch.y, batch.z) + self.synthetic_gap(new_logits, batch.y, new_z)
+        return self.supervised(logits, batch, gap)
+
+
+class FEDORA_NoEa(FEDORA):
+    """FEDORA whose T has no sensitive factor, so that a synthetic input keeps its group."""
+
+    TRANSFORMATION = StyleTransformation
+
+
+class MBDG_FC(_Constrained, MBDG):
+    """MBDG with the fairness constraint on the real batch."""
+
+
+class DDG_FC(_Constrained, DDG):
+    """DDG with the fairness constraint on the real batch."""
+
+
+# Other fair methods
+
+
+class EIIL(IRM):
+    """IRM on two environments inferred from a reference model (Creager et al., 2021). It reads no z.
+
+    The inference objective is maximal where rows are split by the sign of their gradient, so that split is
+    taken directly. Each environment's risk counts by its size: one of them holds the reference's errors.
+    """
+
+    HPARAMS = declared_hparams(Reference) | {"irm_lambda": LogUniform(1e-1, 1e5, default=1.0)}
+    FAIRNESS = "dp"
+    shares: Tensor
+
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        self.reference = Reference(self.hparams)
+        self.register_buffer("shares", torch.full((2,), 0.5))
+
+    def prepare(self, train: Rows) -> None:
+        self.reference.fit(train)
+        self.environment = (losses.scale_gradients(train.map(self.reference), train.y) > 0).long()
+        self.shares = losses.indicator(self.environment, 2).mean(0)
+        if not self.shares.all():
+            log.warning("EIIL found one environment only, so it falls back to ERM")
+            self.environment, self.shares = torch.zeros_like(train.y), self.shares.sort(descending=True)[0]
+
+    def batches(self, train: Rows) -> Iterator[Batch]:
+        rows = self.hparams["batch_size"] * self.hparams.data.num_domains
+        return train.batches(max(rows // (int(self.environment.max()) + 1), 1), self.environment)
+
+    def objective(self, batch: Batch) -> Terms:
+        logits, environment, weight = (
+            self.predict(batch.x),
+            self.environment[batch.index],
+            self.penalty_weight(),
+        )
+        risks = losses.cell_means(F.cross_entropy(logits, batch.y, reduction="none"), environment, 2)[0]
+        gradients = losses.cell_means(losses.scale_gradients(logits, batch.y), environment, 2)[0]
+        nll, penalty = risks @ self.shares, gradients.square() @ self.shares * self.shares.all()
+        return {"loss": (nll + weight * penalty) / max(weight, 1), "nll": nll, "penalty": penalty}
+
+
+class FarconVAE(ERM):
+    """A linear classifier on a code that is trained to be free of z (Oh et al., 2022).
+
+    An auxiliary classifier supplies the encoder's y and z, so that prediction needs x alone.
+    """
+
+    HPARAMS = declared_hparams(FarconAutoencoder) | {"lr": LogUniform(1e-3, 3e-2, default=1e-2)}
+    FAIRNESS = "dp"
+
+    def make_featurizer(self) -> Any:
+        return FarconAutoencoder(self.hparams)
+
+    def prepare(self, train: Rows) -> None:
+        self.featurizer.fit(train)
+
+
+class FTCS(ERM):
+    """Resamples the rows to a weaker dependence of y on z, then trains with FairBatch (Roh et al., 2023).
+
+    The original takes the target's own dependence; here it is `ftcs_kappa` times the sources'.
+    """
+
+    HPARAMS = {
+        "fair_notion": Option(["demographic_parity", "equalized_odds"], default="demographic_parity"),
+        "ftcs_kappa": Uniform(0, 1, default=0.5),
+        "ftcs_slack": 0.05,  # how far P(y=1) and P(z=1) may move
+        "ftcs_alpha": LogUniform(1e-3, 10**-1.5, default=0.005),  # FairBatch's step
+        "ftcs_update_every": 10,
+        "ftcs_update_rows": ByKind(table=4096, small_image=512, image=256),  # that decide one FairBatch step
+    }
+    FAIRNESS: str | None = "dp"
+    group_shares: Tensor  # of group 1 within each class
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return None if data.num_classes == data.num_groups == 2 else "needs two classes and two groups"
+
+    def build(self, data: DataInfo) -> None:
+        self.FAIRNESS, self.steps = losses.NOTIONS[self.hparams["fair_notion"]], Counter()
+        self.register_buffer("group_shares", torch.full((2,), 0.5))
+
+    def prepare(self, train: Rows) -> None:
+        kept = correlation_shift.subsample(
+            2 * train.y + train.z, self.hparams["ftcs_kappa"], self.hparams["ftcs_slack"]
+        )
+        self.rows = train.subset(kept)
+        self.group_shares = losses.cell_means(self.rows.z.float(), self.rows.y, 2)[0]
+
+    def batches(self, train: Rows) -> Iterator[Batch]:
+        cells, positive_share = (
+            Cells(2 * self.rows.y + self.rows.z, 4, train.generator),
+            self.rows.y.float().mean(),
+        )
+        size = self.hparams["batch_size"] * self.hparams.data.num_domains
+        while True:
+            for_label, for_group = torch.rand(2, size, generator=train.generator, device=train.device)
+            y = (for_label < positive_share).long()
+            yield self.rows.take(cells.draw(2 * y + (for_group < self.group_shares[y])))
+
+    def objective(self, batch: Batch) -> Terms:
+        if (self.steps.next() + 1) % self.hparams["ftcs_update_every"] == 0:
+            seen = torch.randperm(len(self.rows), device=batch.x.device)[: self.hparams["ftcs_update_rows"]]
+            logits, y, z = self.rows.map(self.predict, seen), self.rows.y[seen], self.rows.z[seen]
+            direction = correlation_shift.fairbatch_direction(logits, y, z, self.hparams["fair_notion"])
+            self.group_shares = (self.group_shares + self.hparams["ftcs_alpha"] * direction).clamp(0, 1)
+        return super().objective(batch) | {"share_y0": self.group_shares[0], "share_y1": self.group_shares[1]}
+
+
+class FATDM(ERM):
+    """Features must not change under translation between sources; equalized odds (Pham et al., 2023)."""
+
+    HPARAMS = declared_hparams(Translators) | {
+        "fatdm_alpha": LogUniform(0.1, 10, default=1.0),  # of the feature distances
+        "fatdm_omega": LogUniform(1e-2, 1e2, default=1.0),  # of the fairness penalty
+    }
+    FAIRNESS = "eo_diff"
+    MIN_SOURCES = 2
+
+    def build(self, data: DataInfo) -> None:
+        self.generator = Translators(self.hparams)
+
+    def prepare(self, train: Rows) -> None:
+        self.generator.fit(train)
+
+    def objective(self, batch: Batch) -> Terms:
+        features, *translated = self.featurizer(torch.cat([batch.x, *self.generator(batch)])).chunk(3)
+        logits = self.classifier(features)
+        distance = F.mse_loss(features, translated[0]) + F.mse_loss(features, translated[1])
+        gap = losses.log_odds_gap(logits, batch.y, batch.z, self.hparams.data.num_groups)
+        penalties = self.hparams["fatdm_alpha"] * distance + self.hparams["fatdm_omega"] * gap
+        return {"loss": F.cross_entropy(logits, batch.y) + penalties, "inv_loss": distance, "fair_loss": gap}
+
+
+# Fair adversaries, and ways to carry their fairness to another domain (An et al., 2022)
+
+
+class LAFTR(ERM):
+    """Features from which an adversary cannot tell z, in any class (Madras et al., 2018); equalized odds."""
+
+    HPARAMS = {
+        "fair_weight": LogUniform(0.1, 10, default=1.0),
+        "adversary_width": ByKind(table=64, small_image=64, image=1024),
+    }
+    FAIRNESS = "eo_diff"
+
+    def build(self, data: DataInfo) -> None:
+        self.steps = Counter()
+        self.adversaries = self.also_train(
+            nn.ModuleList(self.adversary(data.num_groups) for _ in range(self.count(data)))
+        )
+
+    def count(self, data: DataInfo) -> int:
+        return 1
+
+    def adversary(self, outputs: int) -> nn.Module:
+        return networks.Adversary(self.featurizer.n_outputs, outputs, self.hparams["adversary_width"])
+
+    def objective(self, batch: Batch) -> Terms:
+        self.reversal = math.tanh(5 * self.steps.next() / self.hparams.data.total_steps)
+        features = self.featurizer(batch.x)
+        nll = F.cross_entropy(self.classifier(features), batch.y)
+        fair_loss = self.adversary_loss(losses.reverse_gradient(features, self.reversal), batch)
+        transfer = self.transfer_loss(features, batch)
+        loss = nll + self.hparams["fair_weight"] * fair_loss + transfer
+        return {"loss": loss, "nll": nll, "fair_loss": fair_loss, "transfer_loss": transfer}
+
+    def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        data = self.hparams.data
+        misses = 1 - self.adversaries[0](features).softmax(1).gather(1, batch.z[:, None])[:, 0]
+        return losses.balanced_mean(
+            misses, batch.y * data.num_groups + batch.z, data.num_classes * data.num_groups
+        )
+
+    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        return features.new_zeros(())
+
+
+class CFair(LAFTR):
+    """One adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
+
+    group_weights: Tensor
+
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        counts = torch.as_tensor(data.cell_counts.sum(0))
+        self.register_buffer("group_weights", counts.sum(1, keepdim=True).clamp(min=1) / counts.clamp(min=1))
+
+    def count(self, data: DataInfo) -> int:
+        return data.num_classes
+
+    def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        by_class = torch.stack(
+            [F.cross_entropy(net(features), batch.z, reduction="none") for net in self.adversaries]
+        )
+        weights = self.group_weights[batch.y, batch.z]
+        totals, filled = losses.cell_means(
+            weights * by_class.gather(0, batch.y[None])[0], batch.y, len(by_class)
+        )
+        return (
+            totals / losses.cell_means(weights, batch.y, len(by_class))[0].clamp(min=1e-6)
+        ).sum() / filled.sum()
+
+
+class _DomainAdversary(LAFTR):
+    """A second adversary tells the target from the sources or, with no target rows, the sources apart."""
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return None if data.adapting or data.num_domains > 1 else "needs 2 source domains, or target rows"
+
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        self.sides = 2 if data.adapting else data.num_domains
+        self.domain_adversary = self.also_train(self.adversary(self.sides))
+
+    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        side = batch.domain
+        if batch.unlabeled is not None:
+            features = torch.cat([features, self.featurizer(batch.unlabeled.x)])
+            side = torch.cat([torch.zeros_like(batch.z), torch.ones_like(batch.unlabeled.z)])
+        logits = self.domain_adversary(losses.reverse_gradient(features, self.reversal))
+        return losses.balanced_mean(F.cross_entropy(logits, side, reduction="none"), side, self.sides)
+
+
+class _FixMatch(LAFTR):
+    """Confident predictions on a weak view label a strong view, on the sources and on any target rows."""
+
+    HPARAMS = {
+        "source_weight": LogUniform(0.1, 10, default=1.0),
+        "target_weight": LogUniform(0.1, 10, default=1.0),
+        "confidence": Choice([0.8, 0.9, 0.95], default=0.95),
+    }
+
+    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        loss = self.hparams["source_weight"] * self.consistency(batch.x, batch.z)
+        if batch.unlabeled is not None:
+            loss = loss + self.hparams["target_weight"] * self.consistency(
+                batch.unlabeled.x, batch.unlabeled.z
+            )
+        return loss
+
+    def consistency(self, x: Tensor, z: Tensor) -> Tensor:
+        with torch.no_grad():
+            weak = self.predict(augment.weak_view(x, self.hparams.data))
+        strong = self.predict(augment.strong_view(x, self.hparams.data))
+        return self.combine(*losses.pseudo_labels(weak, strong, self.hparams["confidence"]), z)
+
+    def combine(self, row_losses: Tensor, labels: Tensor, confident: Tensor, z: Tensor) -> Tensor:
+        return row_losses.mean()
+
+
+class _FairConsistency(_FixMatch):
+    """FixMatch in which the (group, pseudo-label) cells with the fewest confident rows weigh most."""
+
+    def combine(self, row_losses: Tensor, labels: Tensor, confident: Tensor, z: Tensor) -> Tensor:
+        data = self.hparams.data
+        cells = labels * data.num_groups + z
+        return losses.fair_consistency(row_losses, confident, cells, data.num_classes * data.num_groups)
+
+
+class LAFTR_DANN(_DomainAdversary, LAFTR):
+    """LAFTR with a domain adversary."""
+
+
+class CFair_DANN(_DomainAdversary, CFair):
+    """CFair with a domain adversary."""
+
+
+class LAFTR_FixMatch(_FixMatch, LAFTR):
+    """LAFTR with FixMatch's consistency (Sohn et al., 2020)."""
+
+
+class CFair_FixMatch(_FixMatch, CFair):
+    """CFair with FixMatch's consistency."""
+
+
+class FCR(_FairConsistency, LAFTR):
+    """LAFTR with fair consistency regularisation (An et al., 2022)."""
+
+
+class FCR_CFair(_FairConsistency, CFair):
+    """CFair with fair consistency regularisation."""
+
+
+BUILT_IN = tuple(ALGORITHMS)

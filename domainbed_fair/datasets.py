@@ -1,0 +1,293 @@
+"""Every environment-indexed dataset, one short class each."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_fair import networks
+from domainbed_fair.lib import embedding
+from domainbed_fair.lib.distributions import Kind, Option, as_distribution
+from domainbed_fair.lib.encoding import TableEncoding
+from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.lib.files import stamp
+from domainbed_fair.lib.inputs import Inputs, image_inputs, table_inputs
+from domainbed_fair.lib.job_args import DataArgs
+from domainbed_fair.lib.samples import Samples
+from domainbed_fair.readers import census, faces, folder_layout, mnist, nysf, tables, yfcc
+
+_CLASSES: dict[str, type["MultipleDomainDataset"]] = {}
+DATASETS: list[str] = []
+
+
+def get_dataset_class(name: str) -> type["MultipleDomainDataset"]:
+    return _CLASSES[pick("dataset", name, _CLASSES)]
+
+
+def num_environments(name: str) -> int:
+    return len(get_dataset_class(name).ENVIRONMENTS)
+
+
+def dataset_class_for(args: DataArgs) -> type["MultipleDomainDataset"]:
+    """A built-in dataset by its name, or a class made for the user's table or image folder."""
+    path = Path(args.dataset)
+    if not (path.suffix or len(path.parts) > 1 or folder_layout.has_layout(path)):
+        dataset = get_dataset_class(args.dataset)
+        if args.label or args.sensitive or args.domain or args.drop or args.image:
+            raise UserError(
+                f"{dataset.__name__} is built in; --label and the other table flags are for files"
+            )
+        return dataset
+    if not path.exists():
+        raise UserError(f"there is no file {path}")
+    return _user_dataset(
+        DataArgs.of(vars(args) | {"dataset": str(path.resolve()), "data_dir": None}), stamp(path)
+    )
+
+
+class Environment(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """One domain's (x, y) pairs. `y` and `z` hold all its labels and groups."""
+
+    def __init__(self, dataset: "MultipleDomainDataset", env: int) -> None:
+        self.dataset, self.rows = dataset, np.flatnonzero(dataset.samples.domain == env)
+        self.y, self.z = (
+            torch.from_numpy(v[self.rows]).long() for v in (dataset.samples.y, dataset.samples.z)
+        )
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        return self.dataset.inputs(self.rows, self.dataset.encoding, torch.device("cpu"))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.inputs(torch.tensor([range(len(self))[index]]))[0], self.y[index]
+
+
+class MultipleDomainDataset:
+    """A subclass with `ENVIRONMENTS` registers by being defined, and gives `read`."""
+
+    ENVIRONMENTS: ClassVar[Sequence[str]] = ()
+    N_STEPS: ClassVar[int] = 1001
+    CHECKPOINT_FREQ: ClassVar[int] = 100
+    KIND: ClassVar[Kind] = "table"
+    PHOTOGRAPHS: ClassVar[bool] = False
+    IS_FILE: ClassVar[bool] = False  # the user's own, named by its path
+    HPARAMS: ClassVar[dict[str, Any]] = {}  # this dataset's defaults for algorithms' hyperparameters
+    DATA_HPARAMS: ClassVar[dict[str, Any]] = {
+        "quantile_bins": 16,  # of each numeric column; 0 standardises it instead
+        "sensitive_input": False,
+    }
+
+    def __init__(self, root: str | Path | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
+        self.test_envs, self.settings = list(test_envs), self.data_settings(hparams)
+        self.samples = _load(
+            type(self), Path(root or DataArgs.data_dir).resolve(), tuple(self.settings.items())
+        )
+        self.num_classes, self.num_groups = len(self.samples.classes), len(self.samples.groups)
+
+    def __init_subclass__(cls, register: bool = True) -> None:
+        if register and cls.ENVIRONMENTS:
+            _CLASSES[cls.__name__] = cls
+            DATASETS[:] = _CLASSES
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        raise NotImplementedError
+
+    @classmethod
+    def load(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        samples = cls.read(root, settings)
+        return tables.with_sensitive_input(samples) if settings["sensitive_input"] else samples
+
+    @classmethod
+    def data_settings(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
+        return {n: hparams.get(n, as_distribution(v, cls.KIND).default) for n, v in cls.DATA_HPARAMS.items()}
+
+    @classmethod
+    def kind(cls, hparams: Mapping[str, Any]) -> Kind:
+        """Which family of defaults applies."""
+        return cls.KIND
+
+    def fit_encoding(self, rows: np.ndarray) -> TableEncoding:
+        if not self.samples.is_table:
+            return TableEncoding(())
+        return TableEncoding.fit(
+            self.samples.x, rows, self.samples.columns, self.settings.get("quantile_bins", 0)
+        )
+
+    def inputs(self, rows: np.ndarray, encoding: TableEncoding, device: torch.device) -> Inputs:
+        if self.samples.is_table:
+            return table_inputs(self.samples.x, rows, self.samples.columns, encoding, device)
+        return image_inputs(self.samples.x, rows, device)
+
+    def shape_under(self, encoding: TableEncoding) -> tuple[int, ...]:
+        return (encoding.width,) if self.samples.is_table else (3, *self.samples.x.shape[1:3])
+
+    @functools.cached_property
+    def encoding(self) -> TableEncoding:
+        """For `dataset[i]`: fitted on the source domains. A job fits its own on its training splits."""
+        return self.fit_encoding(np.flatnonzero(~np.isin(self.samples.domain, self.test_envs)))
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.shape_under(self.encoding)
+
+    def __len__(self) -> int:
+        return len(self.samples.domains)
+
+    def __getitem__(self, env: int) -> Environment:
+        return Environment(self, range(len(self))[env])
+
+
+class ImageDataset(MultipleDomainDataset):
+    N_STEPS = 5001
+    CHECKPOINT_FREQ = 300
+    KIND: ClassVar[Kind] = "image"
+    PHOTOGRAPHS = True
+    DATA_HPARAMS = {
+        "backbone": "resnet50",  # any timm model, small_cnn or mnist_cnn
+        "backbone_weights": "pretrained",  # from the Hugging Face hub; or random; or a file
+        "resnet18": False,  # DomainBed's way to say backbone=resnet18
+        "freeze_backbone": False,
+        "image_size": 224,
+        "precision": Option(["auto", "float32", "bfloat16"], default="auto"),
+    }
+
+    @classmethod
+    def kind(cls, hparams: Mapping[str, Any]) -> Kind:
+        settings = cls.data_settings(hparams)
+        if settings.get("freeze_backbone"):
+            return "table"
+        return "small_image" if networks.backbone_name(settings) in networks.OWN_BACKBONES else "image"
+
+    @classmethod
+    def load(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        networks.check_backbone(settings)
+        if folder_layout.has_layout(folder := root / cls.__name__):
+            samples = tables.with_images(
+                folder_layout.read_layout(folder), folder, settings.get("image_size", 28)
+            )
+        else:
+            samples = cls.read(root, settings)
+        return embedding.embedded(samples, settings) if settings.get("freeze_backbone") else samples
+
+
+class Adult(MultipleDomainDataset):
+    """Income above $50,000; groups by sex; domains by employer. Ships with the package."""
+
+    ENVIRONMENTS = list(census.EMPLOYERS)
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return census.read_adult()
+
+
+class ACSExcerpts(MultipleDomainDataset):
+    """Income above $50,000; groups by sex; domains by US region."""
+
+    ENVIRONMENTS = list(census.REGIONS)
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return census.read_acs(root / "ACS")
+
+
+class NYSF(MultipleDomainDataset):
+    """Whether a person stopped by the New York police was frisked; Black or not; domains by borough."""
+
+    ENVIRONMENTS = list(nysf.PRECINCTS)
+    YEAR = 2011
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return nysf.read_nysf(root / "NYSF", cls.YEAR, cls.__name__)
+
+
+class NYSF2014(NYSF):
+    YEAR = 2014
+
+
+class ccMNIST(ImageDataset):
+    """Digits of 5 or more; groups by background; domains by the digit's colour."""
+
+    ENVIRONMENTS = list(mnist.FLIP_CHANCES)
+    N_STEPS = 1501
+    CHECKPOINT_FREQ = 150
+    KIND = "small_image"
+    PHOTOGRAPHS = False
+    DATA_HPARAMS = {
+        **{name: ImageDataset.DATA_HPARAMS[name] for name in ("backbone_weights", "resnet18", "precision")},
+        "backbone": "small_cnn",
+    }
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return mnist.read_ccmnist(root / "MNIST" / "raw")
+
+
+class FairFace(ImageDataset):
+    """Faces aged 50 or more; groups by gender; domains by race."""
+
+    ENVIRONMENTS = list(faces.RACES)
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return faces.read_fairface(root / "FairFace", settings["image_size"])
+
+
+class YFCC100M_FDG(ImageDataset):
+    """Outdoor photos; North America or not; domains by the year taken."""
+
+    ENVIRONMENTS = list(yfcc.PERIODS)
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return yfcc.read_yfcc(root / "YFCC100M_FDG", settings["image_size"])
+
+
+class UTKFairFace(ImageDataset):
+    """FCR's task: gender; White or Black; from UTKFace to FairFace."""
+
+    ENVIRONMENTS = ["UTKFace", "FairFace"]
+    KIND = "small_image"
+    DATA_HPARAMS = ImageDataset.DATA_HPARAMS | {"backbone": "small_cnn", "image_size": 48}
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return faces.read_utk_fairface(root / "UTKFace", root / "FairFace", settings["image_size"])
+
+
+def lengths_for(kind: Kind) -> type[MultipleDomainDataset]:
+    """Whose N_STEPS and CHECKPOINT_FREQ apply when hyperparameters change a dataset's kind."""
+    return MultipleDomainDataset if kind == "table" else ImageDataset
+
+
+@functools.lru_cache(maxsize=4)
+def _load(cls: type[MultipleDomainDataset], root: Path, settings: tuple[tuple[str, Any], ...]) -> Samples:
+    """Once for each process. Forked workers inherit what their parent has loaded."""
+    return cls.load(root, dict(settings))
+
+
+@functools.lru_cache(maxsize=4)
+def _user_dataset(args: DataArgs, file_stamp: object) -> type[MultipleDomainDataset]:
+    path = Path(args.dataset)
+    if path.is_dir() and not folder_layout.has_layout(path):
+        raise UserError(
+            f"{path} is a folder with no data.json; give a table, or see the docs on image folders"
+        )
+    rows = folder_layout.read_layout(path) if path.is_dir() else tables.read_user_table(args)
+
+    def read(cls: type, root: Path, settings: Mapping[str, Any]) -> Samples:
+        if rows.is_table:
+            return rows
+        return tables.with_images(rows, path if path.is_dir() else path.parent, settings["image_size"])
+
+    parent = MultipleDomainDataset if rows.is_table else ImageDataset
+    members = {"ENVIRONMENTS": list(rows.domains), "read": classmethod(read), "IS_FILE": True}
+    return type(path.name.split(".")[0] or path.name, (parent,), members, register=False)

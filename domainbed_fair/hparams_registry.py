@@ -1,0 +1,123 @@
+"""The search spaces that all algorithms share, and seeded draws from them.
+
+A job's hyperparameters are, from weakest to strongest: the shared ones below, the algorithm's `HPARAMS`,
+the dataset's `HPARAMS` (for names that the job has), and `--hparams`.
+"""
+
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from domainbed_fair import algorithms, datasets, networks
+from domainbed_fair.lib.distributions import (
+    ByKind,
+    Choice,
+    Distribution,
+    Kind,
+    LogUniform,
+    Option,
+    Uniform,
+    as_distribution,
+    declared_hparams,
+)
+from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib.hashing import seed_from
+
+__all__ = ["ByKind", "Choice", "LogUniform", "Option", "Uniform", "default_hparams", "random_hparams"]
+
+AlgorithmClass = type[algorithms.Algorithm]
+DatasetClass = type[datasets.MultipleDomainDataset]
+
+TABLE_ROWS_A_STEP = 1024
+AT_LEAST = {
+    **dict.fromkeys(["batch_size", "pretrain_batch_size", "mlp_width", "adversary_width"], 1),
+    **dict.fromkeys(["n_meta_test", "ftcs_update_every", "ftcs_update_rows", "t_code_size"], 1),
+    **{"mlp_depth": 2, "generator_width": 4, "image_size": 16},
+}
+
+
+def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:
+    return draw(algorithms.get_algorithm_class(algorithm), datasets.get_dataset_class(dataset), None, {})
+
+
+def random_hparams(algorithm: str, dataset: str, seed: int) -> dict[str, Any]:
+    return draw(algorithms.get_algorithm_class(algorithm), datasets.get_dataset_class(dataset), seed, {})
+
+
+def draw(
+    algorithm: AlgorithmClass, dataset: DatasetClass, seed: int | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The defaults if `seed` is None. Each draw is seeded by its name, so that none disturbs another."""
+    return {
+        name: declared.default if seed is None else declared.sample(random.Random(seed_from(seed, name)))
+        for name, declared in search_space(algorithm, dataset, overrides).items()
+    } | dict(overrides)
+
+
+def search_space(
+    algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
+) -> dict[str, Distribution]:
+    kind = dataset.kind(overrides)
+    space = _shared(kind, len(dataset.ENVIRONMENTS) - 1) | dataset.DATA_HPARAMS | declared_hparams(algorithm)
+    if kind == dataset.KIND:  # a dataset's own defaults are not meant for its frozen features
+        space |= {name: value for name, value in dataset.HPARAMS.items() if name in space}
+    return {name: as_distribution(declared, kind) for name, declared in space.items()}
+
+
+def applicable(
+    algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The overrides that this algorithm has on this dataset, checked.
+
+    A plug-in that declares no hyperparameters takes any, since it may be written for DomainBed.
+    """
+    space = search_space(algorithm, dataset, overrides)
+    own = [parent for parent in algorithm.__mro__ if parent.__module__ != algorithms.__name__]
+    takes_any = algorithm in own and not any("HPARAMS" in vars(parent) for parent in own)
+    return {
+        name: _checked(name, value, space[name]) if name in space else value
+        for name, value in overrides.items()
+        if name in space or takes_any
+    }
+
+
+def _shared(kind: Kind, sources: int) -> dict[str, Any]:
+    rows = max(TABLE_ROWS_A_STEP // sources, 2)
+    shared = {
+        "lr": networks.LEARNING_RATE,
+        "weight_decay": ByKind(
+            table=LogUniform(1e-6, 1e-3, default=0.0),
+            small_image=0.0,
+            image=LogUniform(1e-6, 1e-2, default=0.0),
+        ),
+        "batch_size": ByKind(  # rows from each source domain
+            table=LogUniform(max(rows / 2, 2), rows * 1.5, default=rows, integer=True),
+            small_image=LogUniform(8, 512, default=64, integer=True),
+            image=LogUniform(8, 2**5.5, default=32, integer=True),
+        ),
+        "class_balanced": False,
+        "nonlinear_classifier": False,
+    }
+    if kind == "table":
+        return shared | networks.TABLE_MLP
+    shared["data_augmentation"] = kind == "image"  # random crops and flips; colours are ColorJitter's
+    return shared | ({"resnet_dropout": Choice([0.0, 0.1, 0.5], default=0.0)} if kind == "image" else {})
+
+
+def _checked(name: str, value: Any, declared: Distribution) -> Any:
+    default = declared.default
+    if isinstance(declared, Option) and value not in declared.values:
+        raise unknown(f"value of {name}:", str(value), map(str, declared.values))
+    if isinstance(default, bool | str):
+        if not isinstance(value, type(default)):
+            wanted = "true or false" if isinstance(default, bool) else "text"
+            raise UserError(f"hyperparameter {name} must be {wanted}, not {value!r}")
+    elif isinstance(default, int | float):
+        least = AT_LEAST.get(name, 0 if min(default, getattr(declared, "low", 0)) >= 0 else -math.inf)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
+            raise UserError(f"hyperparameter {name} must be a number of at least {least}, not {value!r}")
+        if isinstance(default, int) and value != int(value):
+            raise UserError(f"hyperparameter {name} must be a whole number, not {value!r}")
+        return type(default)(value)
+    return value

@@ -1,0 +1,129 @@
+"""The arguments of a job, with their defaults. The commands and the Python API both fill these in."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from domainbed_fair.lib.errors import UserError
+
+TASKS = ("domain_generalization", "domain_adaptation")
+UNLABELED_FRACTION = 0.5
+
+
+@dataclass(frozen=True)
+class Arguments:
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        """From flags or a record. Names that are not fields are ignored, and None means the default."""
+        names = {field.name for field in dataclasses.fields(cls)}
+        given = {name: value for name, value in values.items() if name in names and value is not None}
+        return cls(**{name: _hashable(value) for name, value in given.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataArgs(Arguments):
+    dataset: str = "Adult"  # a name, or the path of a table or an image folder
+    data_dir: str = "data"
+    label: str | None = None
+    sensitive: tuple[str, ...] = ()
+    domain: str | None = None
+    drop: tuple[str, ...] = ()
+    image: str | None = None
+    decimal: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobArgs(DataArgs):
+    algorithm: str = "ERM"
+    task: str = TASKS[0]
+    hparams: str | None = None  # JSON
+    hparams_seed: int = 0
+    trial_seed: int = 0
+    seed: int = 0
+    steps: int | None = None
+    checkpoint_freq: int | None = None
+    test_envs: tuple[Any, ...] = (0,)
+    output_dir: str = "train_output"
+    holdout_fraction: float = 0.2
+    uda_holdout_fraction: float | None = None
+    skip_model_save: bool = False
+    save_model_every_checkpoint: bool = False
+    device: str = "auto"
+
+    @property
+    def adapting(self) -> bool:
+        return self.task == "domain_adaptation"
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        try:
+            overrides = json.loads(self.hparams or "{}")
+        except ValueError as error:
+            raise UserError(f"--hparams must be JSON, such as '{{\"lr\": 0.001}}': {error}") from error
+        if not isinstance(overrides, dict):
+            raise UserError("--hparams must be a JSON object, such as '{\"lr\": 0.001}'")
+        return overrides
+
+    def check(self) -> None:
+        if self.task not in TASKS:
+            raise UserError(f"--task must be {' or '.join(TASKS)}")
+        for name, least in ("steps", 1), ("checkpoint_freq", 1), ("trial_seed", 0), ("hparams_seed", 0):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UserError(f"--{name} must be at least {least}, not {value}")
+        if not 0 < self.holdout_fraction < 1:
+            raise UserError(f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}")
+        if not 0 <= (self.uda_holdout_fraction or 0) < 1 or (
+            self.adapting and self.uda_holdout_fraction == 0
+        ):
+            raise UserError("--uda_holdout_fraction must be below 1, and above 0 for domain adaptation")
+
+    def as_flags(self) -> list[str]:
+        """The flags that make `train` run this job."""
+        flags = []
+        for name, value in vars(self).items():
+            if isinstance(value, tuple):
+                flags += [f"--{name}", *map(str, value)] * bool(value)
+            elif value is not None and value is not False:
+                flags += [f"--{name}"] if value is True else [f"--{name}={value}"]
+        return flags
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepShape(Arguments):
+    """Which jobs a sweep has."""
+
+    datasets: tuple[str, ...]
+    algorithms: tuple[str, ...] = ()  # all that are built in
+    n_hparams_from: int = 0
+    n_hparams: int = 20
+    n_trials: int = 3
+    single_test_envs: bool = False
+    test_envs: tuple[Any, ...] = ()  # each in turn
+
+    def check(self) -> None:
+        if self.n_trials < 1 or not 0 <= self.n_hparams_from < self.n_hparams:
+            raise UserError("--n_trials must be at least 1, and --n_hparams above --n_hparams_from")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchOptions(Arguments):
+    """Where a sweep's jobs run. None of this changes a job's identity."""
+
+    command_launcher: str = "local"
+    workers: int | None = None  # in all, or for each GPU
+    slurm_partition: str | None = None
+    slurm_account: str | None = None
+    slurm_time: int = 240  # minutes
+    slurm_cpus: int = 1
+    slurm_gpus: int = 0
+    slurm_mem_gb: int | None = None
+    slurm_bundle: int | None = None  # jobs in each array task
+    slurm_parallelism: int = 256
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return json.dumps(value)
+    return tuple(value) if isinstance(value, list) else str(value) if isinstance(value, Path) else value

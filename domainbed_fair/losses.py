@@ -1,0 +1,196 @@
+"""Penalties as pure functions. This is the only place that handles empty groups in training.
+
+A term over an empty group is skipped. Groups are handled by masks, so shapes never depend on the data and
+no function here waits for the device, except `group_means`.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NOTIONS = {"demographic_parity": "dp", "equal_opportunity": "eopp_diff", "equalized_odds": "eo_diff"}
+
+
+def indicator(groups: Tensor, num_groups: int) -> Tensor:
+    """n → n × num_groups, as floats."""
+    return (groups[:, None] == torch.arange(num_groups, device=groups.device)).float()
+
+
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """The mean of n values in each group that has rows. Its length makes a GPU wait; see `cell_means`."""
+    means, filled = cell_means(values, groups, int(groups.max()) + 1)
+    return means[filled]
+
+
+def cell_means(values: Tensor, cells: Tensor, num_cells: int) -> tuple[Tensor, Tensor]:
+    """The mean of n values in each cell (0 where it is empty), and which cells have rows."""
+    members = indicator(cells, num_cells)
+    sizes = members.sum(0)
+    return values @ members / sizes.clamp(min=1), sizes > 0
+
+
+def balanced_mean(values: Tensor, cells: Tensor, num_cells: int) -> Tensor:
+    """The mean of the cells' means."""
+    means, filled = cell_means(values, cells, num_cells)
+    return means.sum() / filled.sum()
+
+
+def spread(values: Tensor, filled: Tensor) -> Tensor:
+    """Highest minus lowest of the filled entries along the first axis; 0 with fewer than two."""
+    highest = values.masked_fill(~filled, -torch.inf).amax(0)
+    lowest = values.masked_fill(~filled, torch.inf).amin(0)
+    return (highest - lowest).clamp(min=0)
+
+
+def group_totals(probabilities: Tensor, y: Tensor, z: Tensor, num_groups: int, notion: str) -> Tensor:
+    """What `gap_of_totals` needs from a batch: 2 (score sums, row counts) × groups × conditions × classes.
+
+    The conditions are all rows for demographic parity, the class's own rows for equal opportunity, and
+    those and the other rows for equalized odds. Of two classes only the positive one is kept.
+    """
+    own = indicator(y, probabilities.shape[1])
+    if probabilities.shape[1] == 2:
+        probabilities, own = probabilities[:, 1:], own[:, 1:]
+    if notion == "demographic_parity":
+        conditions = torch.ones_like(own)[:, None]
+    else:
+        conditions = torch.stack([own, 1 - own], 1) if notion == "equalized_odds" else own[:, None]
+    per_row = torch.stack([conditions * probabilities[:, None], conditions])
+    return (indicator(z, num_groups).T @ per_row.flatten(2)).unflatten(2, conditions.shape[1:])
+
+
+def gap_of_totals(totals: Tensor) -> Tensor:
+    """The range of the groups' mean scores, averaged over the conditions, for the worst class."""
+    sums, sizes = totals
+    return spread(sums / sizes.clamp(min=1e-6), sizes > 0).mean(0).amax()
+
+
+def fairness_gap(
+    probabilities: Tensor, y: Tensor, z: Tensor, num_groups: int = 2, notion: str = "demographic_parity"
+) -> Tensor:
+    """Definition 1 of FEDORA (Zhao et al., 2024) on n × classes probabilities, for any number of groups."""
+    return gap_of_totals(group_totals(probabilities, y, z, num_groups, notion))
+
+
+def prediction_divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
+    """Mean KL(p ‖ p′) of two n × classes logits (Robey et al., 2021). Gradients reach both."""
+    log_p, log_other = logits.log_softmax(1), other_logits.log_softmax(1)
+    return (log_p.exp() * (log_p - log_other)).sum(1).mean()
+
+
+def scale_gradients(logits: Tensor, y: Tensor) -> Tensor:
+    """Each row's derivative of CE(w · logits) at w = 1 (Arjovsky et al., 2019), in closed form."""
+    return ((logits.softmax(1) - indicator(y, logits.shape[1])) * logits).sum(1)
+
+
+def irm_penalty(gradients: Tensor) -> Tensor:
+    """The unbiased estimate of one domain's squared `scale_gradients` mean, from even and odd rows."""
+    return gradients[::2].mean() * gradients[1::2].mean() if len(gradients) > 1 else gradients.sum() * 0
+
+
+def coral_distance(a: Tensor, b: Tensor) -> Tensor:
+    """Mean squared difference of the means plus that of the covariances (Sun and Saenko, 2016); n × d."""
+    return (a.mean(0) - b.mean(0)).square().mean() + (_covariance(a) - _covariance(b)).square().mean()
+
+
+def mean_pairwise(distance: Callable[[Tensor, Tensor], Tensor], parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack([distance(a, b) for a, b in itertools.combinations(parts, 2)]).mean()
+
+
+def mean_mmd(parts: Sequence[Tensor]) -> Tensor:
+    """The biased MMD² with Gaussian kernels of γ = 1e-3 to 1e3 (Li et al., 2018), averaged over pairs."""
+    within = torch.stack([_KernelMean.apply(_squared_distances(part, part)) for part in parts]).mean()
+    return 2 * (within - mean_pairwise(lambda a, b: _KernelMean.apply(_squared_distances(a, b)), parts))
+
+
+def least_squares(scores: Tensor, target: float) -> Tensor:
+    """The least-squares GAN loss (Mao et al., 2017): the target is 1 for real and 0 for fake."""
+    return (scores - target).square().mean()
+
+
+def critic_loss(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
+    """A least-squares critic's own loss. No gradient reaches whatever made the two batches."""
+    scores = critic(torch.cat([real, fake]).detach())
+    return least_squares(scores[: len(real)], 1) + least_squares(scores[len(real) :], 0)
+
+
+def input_gradients(scores: Tensor, inputs: Tensor) -> Tensor:
+    """n × features derivatives of the summed scores, themselves differentiable, for gradient penalties."""
+    return torch.autograd.grad(scores.sum(), inputs, create_graph=True)[0].flatten(1)
+
+
+def standard_moments(codes: Tensor) -> Tensor:
+    """How far n × d codes are from mean 0 and standard deviation 1."""
+    deviation = (codes.var(0, correction=0) + 1e-6).sqrt()
+    return codes.mean(0).square().mean() + (deviation - 1).square().mean()
+
+
+def gaussian_divergence(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
+    """KL of diagonal Gaussians given as (mean, log-variance), averaged over directions, rows and axes."""
+    distance = (a[0] - b[0]).square()
+    return (
+        ((a[1].exp() + distance) * (-b[1]).exp() + (b[1].exp() + distance) * (-a[1]).exp()) / 4 - 0.5
+    ).mean()
+
+
+def pseudo_labels(
+    weak_logits: Tensor, strong_logits: Tensor, threshold: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """FixMatch (Sohn et al., 2020): each row's masked loss, pseudo-label and mask."""
+    confidence, labels = weak_logits.detach().softmax(1).max(1)
+    confident = (confidence >= threshold).float()
+    return confident * F.cross_entropy(strong_logits, labels, reduction="none"), labels, confident
+
+
+def fair_consistency(masked_losses: Tensor, confident: Tensor, cells: Tensor, num_cells: int) -> Tensor:
+    """FCR (An et al., 2022): cells weigh 1 / their confident rows. If one has none, this is FixMatch."""
+    counts = confident @ indicator(cells, num_cells)
+    weights = 1 / counts.clamp(min=1)
+    weighted = cell_means(masked_losses, cells, num_cells)[0] @ weights / weights.sum()
+    return torch.where((counts > 0).all(), weighted, masked_losses.mean())
+
+
+def log_odds_gap(logits: Tensor, y: Tensor, z: Tensor, num_groups: int) -> Tensor:
+    """FATDM (Pham et al., 2023): the squared range of the groups' mean log p₁, summed over the labels.
+
+    With more than two classes, each row's own class takes the place of class 1.
+    """
+    classes = logits.shape[1]
+    scores = logits.log_softmax(1).gather(1, (torch.ones_like(y) if classes == 2 else y)[:, None])[:, 0]
+    means, filled = cell_means(scores, z * classes + y, num_groups * classes)
+    return spread(means.view(num_groups, classes), filled.view(num_groups, classes)).square().sum()
+
+
+def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+    """The same values, with the gradient times -strength (Ganin et al., 2016)."""
+    return features.detach() + strength * (features.detach() - features)
+
+
+def _covariance(features: Tensor) -> Tensor:
+    centered = features - features.mean(0)
+    return centered.T @ centered / max(len(features) - 1, 1)
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
+    return torch.addmm(a.square().sum(1, keepdim=True) + b.square().sum(1), a, b.T, alpha=-2).clamp(min=0)
+
+
+class _KernelMean(torch.autograd.Function):
+    """Keeps one matrix for the backward pass, where autograd would keep and revisit seven."""
+
+    @staticmethod
+    def forward(context: torch.autograd.function.FunctionCtx, distances: Tensor) -> Tensor:
+        total, slope = distances.new_zeros(()), torch.zeros_like(distances)
+        for gamma in (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3):
+            kernel = (distances * -gamma).clamp_(min=-50).exp_()  # denormal numbers are slow
+            total += kernel.mean()
+            slope.add_(kernel, alpha=-gamma / distances.numel())
+        context.save_for_backward(slope)
+        return total
+
+    @staticmethod
+    def backward(context: torch.autograd.function.BackwardCFunction, *gradients: Tensor) -> Tensor:
+        return context.saved_tensors[0] * gradients[0]

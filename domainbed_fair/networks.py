@@ -1,0 +1,219 @@
+"""Featurizers, heads and adversaries."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_fair.lib.data_info import DataInfo, HParams, with_data
+from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform
+from domainbed_fair.lib.encoding import TableEncoding
+from domainbed_fair.lib.errors import UserError, unknown
+
+LEARNING_RATE = ByKind(
+    table=LogUniform(3e-4, 1e-2, default=1e-3),
+    small_image=LogUniform(10**-4.5, 10**-2.5, default=1e-3),
+    image=LogUniform(1e-5, 10**-3.5, default=5e-5),
+)
+TABLE_MLP = {"mlp_width": 64, "mlp_depth": 3, "mlp_dropout": 0.0}
+# On tables `mlp_*` sizes the featurizer too, so there it stays what every other algorithm has.
+DISCRIMINATOR_SIZES = {
+    name: ByKind(table=TABLE_MLP[name], small_image=search, image=search)
+    for name, search in {
+        "mlp_width": LogUniform(64, 1024, default=256, integer=True),
+        "mlp_depth": Choice([3, 4, 5], default=3),
+        "mlp_dropout": Choice([0.0, 0.1, 0.5], default=0.0),
+    }.items()
+}
+
+
+def perceptron(*widths: int, dropout: float = 0.0, normalize: bool = False) -> nn.Sequential:
+    """Linear layers of the given widths with ReLUs between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths[:-1]):
+        layers.append(nn.Linear(inputs, outputs))
+        layers += [nn.LayerNorm(outputs)] * normalize + [nn.Dropout(dropout)] * (dropout > 0)
+        layers.append(nn.ReLU(inplace=True))
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+class MLP(nn.Module):
+    """`mlp_depth` linear layers, the last with no activation."""
+
+    def __init__(self, n_inputs: int, n_outputs: int, hparams: Mapping[str, Any]) -> None:
+        super().__init__()
+        hidden = [hparams["mlp_width"]] * (hparams["mlp_depth"] - 1)
+        self.layers = perceptron(n_inputs, *hidden, n_outputs, dropout=hparams["mlp_dropout"])
+        self.n_outputs = n_outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)
+
+
+class PiecewiseLinear(nn.Module):
+    """Expands each numeric input into one ramp for each quantile bin (Gorishniy et al., 2022)."""
+
+    slopes: Tensor
+    offsets: Tensor
+
+    def __init__(self, encoding: TableEncoding) -> None:
+        super().__init__()
+        bins = torch.tensor([column.bins for column in encoding.numeric if column.bins > 1])[:, None]
+        ramps = torch.arange(int(bins.max()) if len(bins) else 0)
+        self.register_buffer("slopes", bins / 2, persistent=False)
+        self.register_buffer("offsets", bins / 2 - ramps, persistent=False)
+        self.n_outputs = encoding.width - len(bins) + self.offsets.numel()
+
+    def forward(self, x: Tensor) -> Tensor:
+        expanded = len(self.slopes)
+        if not expanded:
+            return x
+        ramps = torch.addcmul(self.offsets, x[:, :expanded, None], self.slopes).clamp(0, 1)
+        return torch.cat([ramps.flatten(1), x[:, expanded:]], 1)
+
+
+class TableFeaturizer(nn.Module):
+    def __init__(self, hparams: HParams) -> None:
+        super().__init__()
+        self.expand = PiecewiseLinear(hparams.data.encoding)
+        self.n_outputs = hparams["mlp_width"]
+        self.mlp = MLP(self.expand.n_outputs, self.n_outputs, hparams)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mlp(self.expand(x))
+
+
+class Convolutional(nn.Module):
+    """Runs its layers channels-last, and in bfloat16 where the job does. What comes out is float32."""
+
+    def __init__(self, data: DataInfo, n_outputs: int, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.bfloat16, self.n_outputs = data.bfloat16, n_outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.bfloat16:
+            return self.layers(x)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.layers(x).float()
+
+
+def small_cnn(data: DataInfo, width: int = 16) -> Convolutional:
+    """Strided convolutions down to at most 4 × 4, then one hidden layer: sized for a CPU."""
+    channels, *size = data.input_shape
+    layers: list[nn.Module] = []
+    while max(size) > 4 or not layers:
+        outputs = min(2 * channels, 8 * width) if layers else width
+        kernel = 3 if layers else 5
+        layers += [nn.Conv2d(channels, outputs, kernel, 2, kernel // 2), nn.GroupNorm(4, outputs), nn.ReLU()]
+        channels, size = outputs, [(side + 1) // 2 for side in size]
+    head = nn.Flatten(), nn.Linear(channels * size[0] * size[1], 8 * width), nn.ReLU()
+    return Convolutional(data, 8 * width, *layers, *head)
+
+
+class SpatialMean(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.mean((2, 3))
+
+
+def mnist_cnn(data: DataInfo) -> Convolutional:
+    """The architecture that DomainBed uses for MNIST."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in (data.input_shape[0], 64, 1), (64, 128, 2), (128, 128, 1), (128, 128, 1):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU(inplace=True), nn.GroupNorm(8, outputs)]
+    return Convolutional(data, 128, *layers, SpatialMean())
+
+
+class Backbone(nn.Module):
+    """A pretrained timm model without its head. Batch normalisation keeps its pretrained statistics."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, hparams: HParams) -> None:
+        super().__init__()
+        model = _timm_model(backbone_name(hparams), hparams["backbone_weights"], hparams.data.load_pretrained)
+        self.register_buffer("mean", torch.tensor(model.pretrained_cfg["mean"]).view(1, -1, 1, 1))
+        self.register_buffer("deviation", torch.tensor(model.pretrained_cfg["std"]).view(1, -1, 1, 1))
+        self.n_outputs = model.head_hidden_size
+        dropout = nn.Dropout(hparams.get("resnet_dropout", 0.0))
+        self.network = Convolutional(hparams.data, self.n_outputs, model, dropout)
+        self.train()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.network((x - self.mean) / self.deviation)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.eval()
+        return self
+
+
+OWN_BACKBONES = {"small_cnn": small_cnn, "mnist_cnn": mnist_cnn}
+TIMM_TAGS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}  # timm's defaults may move
+
+
+def backbone_name(hparams: Mapping[str, Any]) -> str:
+    return "resnet18" if hparams.get("resnet18") else hparams["backbone"]
+
+
+def check_backbone(hparams: Mapping[str, Any]) -> None:
+    """Refuse a mistyped backbone or a missing weights file before any job starts."""
+    name, weights = backbone_name(hparams), hparams["backbone_weights"]
+    if weights not in ("pretrained", "random") and not Path(weights).is_file():
+        raise UserError(f"backbone_weights must be 'pretrained', 'random' or a file, and {weights!r} is none")
+    if name not in OWN_BACKBONES and name not in TIMM_TAGS:
+        import timm
+
+        if not timm.is_model(name):
+            raise unknown("backbone", name, [*OWN_BACKBONES, *timm.list_models()])
+
+
+def _timm_model(name: str, weights: str, load: bool) -> Any:
+    import timm  # takes seconds, so only where it is needed
+
+    overlay = {"file": weights} if weights not in ("pretrained", "random") else None
+    pretrained = load and weights != "random"
+    return timm.create_model(
+        TIMM_TAGS.get(name, name), pretrained, pretrained_cfg_overlay=overlay, num_classes=0
+    )
+
+
+def Featurizer(input_shape: Sequence[int], hparams: Mapping[str, Any]) -> Any:
+    """The module that suits the input. It has `n_outputs`."""
+    hparams = with_data(hparams, input_shape)
+    if hparams.data.is_table:
+        return TableFeaturizer(hparams)
+    build = OWN_BACKBONES.get(backbone_name(hparams))
+    return build(hparams.data) if build else Backbone(hparams)
+
+
+def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) -> nn.Module:
+    if is_nonlinear:
+        return perceptron(in_features, in_features // 2, in_features // 4, out_features)
+    return nn.Linear(in_features, out_features)
+
+
+def Adversary(in_features: int, out_features: int, width: int) -> nn.Module:
+    """FCR's adversary, with layer normalisation so that no row's output depends on another row."""
+    return perceptron(in_features, width, width, out_features, normalize=True)
+
+
+class DomainDiscriminator(nn.Module):
+    """Reads the domain from features. A conditional one first adds an embedding of the class."""
+
+    def __init__(self, n_inputs: int, hparams: HParams, conditional: bool) -> None:
+        super().__init__()
+        self.mlp = MLP(n_inputs, hparams.data.num_domains, hparams)
+        self.classes = nn.Embedding(hparams.data.num_classes, n_inputs) if conditional else None
+
+    def forward(self, features: Tensor, y: Tensor, domain: Tensor) -> Tensor:
+        """Each row's cross-entropy."""
+        logits = self.mlp(features if self.classes is None else features + self.classes(y))
+        return F.cross_entropy(logits, domain, reduction="none")

@@ -1,0 +1,1 @@
+"""Readers that turn files, as their publishers ship them, into `Samples`."""

@@ -1,0 +1,104 @@
+"""FairFace, and FCR's task from UTKFace to FairFace."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib.samples import Samples
+from domainbed_fair.readers import cells, images
+from domainbed_fair.readers.locations import missing, require
+from domainbed_fair.readers.table_files import read_table
+
+RACES = ("Black", "East-Asian", "Indian", "Latino", "Middle-Eastern", "Southeast-Asian", "White")
+GENDERS = ("Female", "Male")
+OLD = ("50-59", "60-69", "more than 70")
+YOUNG = ("0-2", "3-9", "10-19", "20-29", "30-39", "40-49")
+# Spreadsheets take 3-9 and 10-19 for dates. No older band can be one.
+_DATE_OF_YOUNG = re.compile(
+    r"\d+-(mar|sep|oct)\w*|(mar|sep|oct)\w*[- ]\d+|\d+[-/.]\d+[-/.]\d+.*", re.IGNORECASE
+)
+_UTK_NAME = re.compile(r"\d+_([01])_([0-4])_\d+")
+
+
+def fairface_labels(folder: Path, dataset: str = "FairFace") -> pd.DataFrame:
+    """Columns: file, and the codes old, gender and race."""
+    parts = []
+    for name in "fairface_label_train.csv", "fairface_label_val.csv":
+        table = read_table(require(folder, name, dataset), ["file", "age", "gender", "race"])
+        age, gender, race = (
+            cells.as_categories(table.columns[table.find(n)]) for n in ("age", "gender", "race")
+        )
+        races = [name.replace(" ", "-").replace("_", "-") for name in race.names]
+        part = {
+            "file": [
+                (file or "").strip().replace("\\", "/")
+                for file in table.columns[table.find("file")].to_pylist()
+            ],
+            "old": np.array([*map(_is_old, age.names), -1])[age.codes],
+            "gender": np.array([*(_position("gender", name, GENDERS) for name in gender.names), -1])[
+                gender.codes
+            ],
+            "race": np.array([*(_position("race", name, RACES) for name in races), -1])[race.codes],
+        }
+        parts.append(pd.DataFrame(part))
+    labels = pd.concat(parts, ignore_index=True)
+    if (gaps := (labels[["old", "gender", "race"]] < 0).any(axis=1)).any():
+        raise UserError(f"FairFace's labels lack an age, gender or race for {labels['file'][gaps].iloc[0]!r}")
+    return labels
+
+
+def read_fairface(folder: Path, size: int) -> Samples:
+    labels = fairface_labels(folder)
+    y, z, domain = (labels[name].to_numpy(np.int64) for name in ("old", "gender", "race"))
+    samples = Samples(np.empty(0), y, z, domain, ("under 50", "50 or more"), GENDERS, RACES)
+    return images.attach(samples, _fairface_sources(folder, labels, "FairFace"), size)
+
+
+def read_utk_fairface(utk_folder: Path, fairface_folder: Path, size: int) -> Samples:
+    by_name = {source.parts[-1]: source for source in images.find_images(utk_folder)}
+    if not by_name:
+        raise missing(utk_folder / "UTKFace.tar.gz", "UTKFairFace")
+    fields = {name: found for name in sorted(by_name) if (found := _UTK_NAME.match(name))}
+    utk = {name: (1 - int(found[1]), int(found[2])) for name, found in fields.items() if found[2] in "01"}
+    labels = fairface_labels(fairface_folder, "UTKFairFace")
+    labels = labels[labels["race"].isin([RACES.index("White"), RACES.index("Black")])]
+    samples = Samples(
+        np.empty(0),
+        y=np.array([*(gender for gender, _ in utk.values()), *labels["gender"]]),
+        z=np.array(
+            [*(race for _, race in utk.values()), *(labels["race"] == RACES.index("Black")).astype(int)]
+        ),
+        domain=np.repeat([0, 1], [len(utk), len(labels)]),
+        classes=GENDERS,
+        groups=("White", "Black"),
+        domains=("UTKFace", "FairFace"),
+        understood=(f"Dropped {len(by_name) - len(fields)} UTKFace images whose names lack a field",),
+    )
+    sources = [*(by_name[name] for name in utk), *_fairface_sources(fairface_folder, labels, "UTKFairFace")]
+    return images.attach(samples, sources, size)
+
+
+def _fairface_sources(folder: Path, labels: pd.DataFrame, dataset: str) -> list[images.Source | None]:
+    """The publisher also ships the same names with a wider margin; those are passed over."""
+    found = {"/".join(s.parts[-2:]): s for s in images.find_images(folder) if "margin125" not in str(s)}
+    if not found:
+        raise missing(folder / "fairface-img-margin025-trainval.zip", dataset)
+    return [found.get(file) for file in labels["file"]]
+
+
+def _is_old(age: str) -> int:
+    if age.casefold() in OLD:
+        return 1
+    if age in YOUNG or _DATE_OF_YOUNG.fullmatch(age):
+        return 0
+    raise unknown("FairFace age", age, YOUNG + OLD)
+
+
+def _position(what: str, name: str, names: tuple[str, ...]) -> int:
+    folded = [known.casefold() for known in names]
+    if (key := name.casefold().removesuffix("-hispanic")) not in folded:
+        raise unknown(f"FairFace {what}", name, names)
+    return folded.index(key)

@@ -1,0 +1,154 @@
+"""Images, decoded once into a memory-mapped cache that all workers share."""
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+from PIL import Image, ImageOps
+
+from domainbed_fair.lib.cache import cached
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.files import stamp
+from domainbed_fair.lib.hashing import digest, file_digest
+from domainbed_fair.lib.progress import progress
+from domainbed_fair.lib.samples import Samples
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
+
+
+class Source(NamedTuple):
+    """A file, or a member of a zip file."""
+
+    path: Path
+    member: str = ""
+
+    @property
+    def parts(self) -> list[str]:
+        return self.member.split("/") if self.member else list(self.path.parts)
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.member}" if self.member else str(self.path)
+
+
+def find_images(folder: Path) -> Iterator[Source]:
+    """Every image beneath the folder: loose, zipped, or in a tar file (which is unpacked into the cache)."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders.sort()
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            if path.suffix.lower() in SUFFIXES:
+                yield Source(path)
+            elif path.suffix.lower() == ".zip":
+                yield from _zipped_images(path)
+            elif path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+                yield from _zipped_images(_as_zip(path))
+
+
+def attach(samples: Samples, sources: Sequence[Source | None], size: int) -> Samples:
+    """The rows that have a readable image, with those images as `x`."""
+    rows = np.flatnonzero([source is not None for source in sources])
+    present = [source for source in sources if source]
+    stamps = {path: stamp(path) for path in {source.path for source in present}}
+    key = digest(size, [(stamps[source.path], source.member) for source in present])
+    entry = cached("images", key, lambda folder: _decode_into(folder, present, size))
+    account = orjson.loads((entry / "account.json").read_bytes())
+    rows = np.delete(rows, account["corrupt"])
+    counts = np.bincount(samples.domain[rows], minlength=len(samples.domains))
+    if not counts.all():
+        raise UserError(f"no readable image was found for domain {samples.domains[counts.argmin()]!r}")
+    notes = [f"Skipped the corrupt image {present[position]}" for position in account["corrupt"]]
+    caveat = f"{len(rows):,} of {len(sources):,} rows had images" + (
+        f"; {len(notes):,} corrupt" if notes else ""
+    )
+    return dataclasses.replace(
+        samples,
+        x=np.memmap(entry / "pixels.u8", np.uint8, "r", shape=(len(rows), size, size, 3)),
+        y=samples.y[rows],
+        z=samples.z[rows],
+        domain=samples.domain[rows],
+        x_digest=account["digest"],
+        understood=(*samples.understood, *notes),
+        caveats=(caveat,) if len(rows) < len(sources) else (),
+    )
+
+
+def decode(sources: Sequence[Source], size: int) -> Iterator[np.ndarray | None]:
+    """Each image as size × size × 3 bytes, or None if it is corrupt."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
+        archives = {
+            path: stack.enter_context(zipfile.ZipFile(path)) for path in {s.path for s in sources if s.member}
+        }
+
+        def decode_one(source: Source) -> np.ndarray | None:
+            try:
+                file = io.BytesIO(archives[source.path].read(source.member)) if source.member else source.path
+                with Image.open(file) as image:
+                    image.draft("RGB", (size, size))
+                    upright = _as_rgb(ImageOps.exif_transpose(image))
+                    return np.asarray(upright.resize((size, size), Image.Resampling.BILINEAR))
+            except (
+                OSError,
+                ValueError,
+                SyntaxError,
+                zipfile.BadZipFile,
+                zlib.error,
+                Image.DecompressionBombError,
+            ):
+                return None
+
+        chunks = (
+            threads.map(decode_one, sources[start : start + 256]) for start in range(0, len(sources), 256)
+        )
+        yield from progress(itertools.chain.from_iterable(chunks), "Decoding images", total=len(sources))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # `convert` would clip these to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def _decode_into(folder: Path, sources: Sequence[Source], size: int) -> None:
+    corrupt = []
+    with (folder / "pixels.u8").open("wb") as file:
+        for position, pixels in enumerate(decode(sources, size)):
+            if pixels is None:
+                corrupt.append(position)
+            else:
+                file.write(pixels.tobytes())
+    account = {"corrupt": corrupt, "digest": file_digest(folder / "pixels.u8")}
+    (folder / "account.json").write_bytes(orjson.dumps(account))
+
+
+def _zipped_images(path: Path) -> list[Source]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = sorted(name for name in archive.namelist() if not Path(name).name.startswith("."))
+    except zipfile.BadZipFile as error:
+        raise UserError(f"{path} is damaged or only partly downloaded") from error
+    return [Source(path, name) for name in names if name.lower().endswith(SUFFIXES)]
+
+
+def _as_zip(tar_path: Path) -> Path:
+    """A compressed tar file cannot be read out of order, and a zip file can."""
+
+    def repack(folder: Path) -> None:
+        try:
+            with tarfile.open(tar_path) as tar, zipfile.ZipFile(folder / "images.zip", "w") as archive:
+                for member in tar:
+                    if member.isfile() and (file := tar.extractfile(member)):
+                        archive.writestr(member.name, file.read())
+        except (tarfile.TarError, EOFError) as error:
+            raise UserError(f"{tar_path} is damaged or only partly downloaded") from error
+
+    return cached("archives", digest(stamp(tar_path)), repack) / "images.zip"

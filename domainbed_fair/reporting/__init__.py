@@ -1,0 +1,1 @@
+"""From selected records to tables, figures and the HTML report. Nothing here imports torch."""

@@ -1,0 +1,126 @@
+"""Flags that several commands share, and how a command ends. Their defaults live in `lib/job_args.py`."""
+
+import argparse
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib.job_args import TASKS, DataArgs, JobArgs
+
+Argv = Sequence[str] | None
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str | None) -> None:
+        super().__init__(prog=f"domainbed-fair {name}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: -"):
+            raise unknown("flag", message.split()[2], self._option_string_actions)
+        raise UserError(f"{message} (see {self.prog} --help)")
+
+
+def command(function: Callable[[Argv], int | None]) -> Callable[..., int]:
+    """Print the library's log, and end a user's mistake with one line."""
+
+    @functools.wraps(function)
+    def run(argv: Argv = None) -> int:
+        logger = logging.getLogger("domainbed_fair")
+        logger.setLevel(logging.INFO)
+        logger.handlers, logger.propagate = [_Printer()], False
+        try:
+            return function(argv) or 0
+        except BrokenPipeError:  # the output went to `head` or a closed pager
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+        except (UserError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("\nStopped. The same command goes on from here.", file=sys.stderr)
+            return 130
+
+    return run
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # prints above any progress bar
+
+        tqdm.write(record.getMessage())
+        sys.stdout.flush()
+
+
+def add_data_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--data_dir", help=f"where the datasets are; may be read-only (default: {DataArgs.data_dir})"
+    )
+    table = parser.add_argument_group("your own table, given as the dataset")
+    table.add_argument("--label", help="COL, COL=VALUE or 'COL>NUMBER'")
+    table.add_argument(
+        "--sensitive", nargs="+", action="extend", help="as --label; several give the intersections"
+    )
+    table.add_argument("--domain", help="the column whose values are held out in turn")
+    table.add_argument("--drop", nargs="+", action="extend", metavar="COL", help="columns that are no inputs")
+    table.add_argument("--image", metavar="COL", help="the column of image paths, relative to the table")
+    table.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file leaves it open"
+    )
+
+
+def add_training_flags(parser: Parser) -> None:
+    """Those of `train` that a sweep passes to all its jobs."""
+    parser.add_argument("--task", choices=TASKS, help=f"default: {JobArgs.task}")
+    parser.add_argument("--hparams", metavar="JSON", help="hyperparameters to fix, such as '{\"lr\": 0.001}'")
+    parser.add_argument("--seed", type=int, help="of the weights and the batches")
+    parser.add_argument("--steps", type=int, help="default: the dataset's")
+    parser.add_argument(
+        "--checkpoint_freq", type=int, help="steps between evaluations (default: the dataset's)"
+    )
+    parser.add_argument(
+        "--holdout_fraction", type=float, help=f"for validation (default: {JobArgs.holdout_fraction})"
+    )
+    parser.add_argument(
+        "--uda_holdout_fraction",
+        type=float,
+        help="of the target, to adapt on (default: half under adaptation)",
+    )
+    parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    add_data_flags(parser)
+
+
+def add_job_flags(parser: Parser, algorithm: str) -> None:
+    parser.add_argument("--dataset", help="a built-in dataset, or your own table (default: Adult)")
+    parser.add_argument(
+        "--algorithm", default=algorithm, help=f"a name, or FILE.py:Class (default: {algorithm})"
+    )
+    parser.add_argument(
+        "--test_envs", "--test_env", nargs="+", help="held-out domains, by name or index (default: the first)"
+    )
+    parser.add_argument("--hparams_seed", type=int, help="which random draw; 0 is the defaults")
+    parser.add_argument("--trial_seed", type=int, help="of the splits and the draws")
+    add_training_flags(parser)
+
+
+def add_selection_flags(parser: Parser) -> None:
+    parser.add_argument("--input_dir", required=True, help="a sweep, or a folder of sweeps")
+    parser.add_argument(
+        "--criterion",
+        choices=["fair", "acc"],
+        default="fair",
+        help="fair (default): each algorithm's own fairness metric, among accurate candidates; acc: DomainBed's",
+    )
+    parser.add_argument(
+        "--fairness_metric", help="select all algorithms by this metric, such as dp or eo_diff"
+    )
+
+
+def add_row_flags(parser: Parser) -> None:
+    """Those that pick one algorithm's row out of the results."""
+    add_selection_flags(parser)
+    parser.add_argument("--dataset", help="as the tables name it; needed if there are several")
+    parser.add_argument("--algorithm", required=True, help="as the tables name it")

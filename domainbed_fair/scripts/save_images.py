@@ -1,0 +1,37 @@
+"""Show what FEDORA's transformation model does: the paper's Figures 3 and 4, or rows before and after."""
+
+import sys
+from pathlib import Path
+
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import JobArgs
+from domainbed_fair.scripts import flags
+
+
+@flags.command
+def main(argv: flags.Argv) -> None:
+    parser = flags.Parser("save_images", __doc__)
+    flags.add_job_flags(parser, "FEDORA")
+    parser.add_argument("--output_dir", default="samples", help="default: samples")
+    args = JobArgs.of(vars(parser.parse_args(argv)))
+
+    import torch
+
+    from domainbed_fair.generators import pictures
+    from domainbed_fair.lib import devices, jobs
+    from domainbed_fair.training import Training
+
+    devices.keep_freed_memory()
+    training, folder = Training(jobs.plan_job(args)), Path(args.output_dir)
+    model = pictures.transformation_of(training.algorithm)
+    if model is None:
+        raise UserError(f"{training.job.algorithm_name} has no transformation model; try FEDORA")
+    with devices.cpu_threads(1 if training.data.is_table else torch.get_num_threads()):
+        model.fit(training.train)
+    print(f"Wrote {pictures.save_samples(training.algorithm, training.train, training.samples, folder)}")
+    if not training.data.is_table:
+        print(f"Wrote {pictures.save_factor_swaps(model, training.train, folder)}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

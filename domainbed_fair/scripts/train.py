@@ -1,0 +1,30 @@
+"""Train one algorithm on one dataset, with some domains held out."""
+
+import sys
+
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import JobArgs
+from domainbed_fair.scripts import flags
+
+
+@flags.command
+def main(argv: flags.Argv) -> None:
+    parser = flags.Parser("train", __doc__)
+    flags.add_job_flags(parser, "ERM")
+    parser.add_argument("--output_dir", help=f"default: {JobArgs.output_dir}")
+    parser.add_argument("--skip_model_save", action="store_true", help="do not keep the last step's model")
+    parser.add_argument("--save_model_every_checkpoint", action="store_true")
+    args = JobArgs.of(vars(parser.parse_args(argv)))
+
+    from domainbed_fair.lib import devices, job_folders, jobs, running
+
+    devices.resolve_device(args.device)
+    devices.keep_freed_memory()
+    try:
+        running.run_job(jobs.plan_job(args))
+    except (job_folders.Busy, FloatingPointError) as error:
+        raise UserError(str(error)) from error
+
+
+if __name__ == "__main__":
+    sys.exit(main())
