@@ -27,7 +27,7 @@ from domainbed_fair.lib import augment, correlation_shift, plugins
 from domainbed_fair.lib.batches import Batch, Cells, Rows, Unlabeled
 from domainbed_fair.lib.data_info import DataInfo, with_data
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
-from domainbed_fair.lib.errors import pick
+from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.optimization import Counter, Multiplier, RunningGap, adam, descend
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,19 @@ def get_algorithm_class(name: str) -> type["Algorithm"]:
     if ":" in name:
         return plugins.load_class(name, Algorithm)
     return _CLASSES[pick("algorithm", "GroupDRO" if name.casefold() == "gdro" else name, _CLASSES)]
+
+
+def name_of(algorithm: type["Algorithm"]) -> str:
+    """What `get_algorithm_class` finds this class by."""
+    if algorithm.__module__ == __name__:
+        return algorithm.__name__
+    if spec := plugins.spec_of(algorithm):
+        return spec
+    if _CLASSES.get(algorithm.__name__) is not algorithm:
+        raise UserError(
+            f"another algorithm is called {algorithm.__name__}; rename yours, or put it in a file"
+        )
+    return algorithm.__name__
 
 
 class Algorithm(nn.Module):
@@ -469,7 +482,7 @@ class FEDORA(_Constrained, FEDORA_NoFair):
     `fair_gap` is "separate" for the paper's sum of two gaps, and "pooled" for the one gap of its code.
     """
 
-    HPARAMS = {"fair_gap": Option(["pooled", "separate"], default="pooled")}
+    HPARAMS = {"fair_gap": Option(["separate", "pooled"], default="separate")}
 
     def build(self, data: DataInfo) -> None:
         super().build(data)

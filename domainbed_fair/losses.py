@@ -128,6 +128,12 @@ def standard_moments(codes: Tensor) -> Tensor:
     return codes.mean(0).square().mean() + (deviation - 1).square().mean()
 
 
+def between_group_variance(codes: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+    """The variance of n × … codes that the groups' means explain, averaged over the coordinates."""
+    members, centered = indicator(groups, num_groups), codes.flatten(1) - codes.flatten(1).mean(0)
+    return ((members.T @ centered).square().mean(1) / members.sum(0).clamp(min=1)).sum() / len(codes)
+
+
 def gaussian_divergence(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:
     """KL of diagonal Gaussians given as (mean, log-variance), averaged over directions, rows and axes."""
     distance = (a[0] - b[0]).square()

@@ -102,6 +102,14 @@ class Convolutional(nn.Module):
             return self.layers(x).float()
 
 
+class NarrowGroupNorm(nn.GroupNorm):
+    """On a CPU, PyTorch's bfloat16 kernel is ten times slower than float32 for groups of few channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        narrow = x.is_cpu and self.num_channels < 16 * self.num_groups
+        return super().forward(x.float() if narrow else x)
+
+
 def small_cnn(data: DataInfo, width: int = 16) -> Convolutional:
     """Strided convolutions down to at most 4 × 4, then one hidden layer: sized for a CPU."""
     channels, *size = data.input_shape
@@ -109,7 +117,11 @@ def small_cnn(data: DataInfo, width: int = 16) -> Convolutional:
     while max(size) > 4 or not layers:
         outputs = min(2 * channels, 8 * width) if layers else width
         kernel = 3 if layers else 5
-        layers += [nn.Conv2d(channels, outputs, kernel, 2, kernel // 2), nn.GroupNorm(4, outputs), nn.ReLU()]
+        layers += [
+            nn.Conv2d(channels, outputs, kernel, 2, kernel // 2),
+            NarrowGroupNorm(4, outputs),
+            nn.ReLU(),
+        ]
         channels, size = outputs, [(side + 1) // 2 for side in size]
     head = nn.Flatten(), nn.Linear(channels * size[0] * size[1], 8 * width), nn.ReLU()
     return Convolutional(data, 8 * width, *layers, *head)
@@ -124,7 +136,11 @@ def mnist_cnn(data: DataInfo) -> Convolutional:
     """The architecture that DomainBed uses for MNIST."""
     layers: list[nn.Module] = []
     for inputs, outputs, stride in (data.input_shape[0], 64, 1), (64, 128, 2), (128, 128, 1), (128, 128, 1):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU(inplace=True), nn.GroupNorm(8, outputs)]
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, stride, 1),
+            nn.ReLU(inplace=True),
+            NarrowGroupNorm(8, outputs),
+        ]
     return Convolutional(data, 128, *layers, SpatialMean())
 
 

@@ -7,7 +7,7 @@ import logging
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Training:
         self.algorithm = algorithm(self.data.input_shape, self.data.num_classes, len(self.sources), hparams)
         self.algorithm.to(self.device)
 
-    def run(self, checkpoint: Checkpoint | None = None) -> Iterator[Record]:
+    def run(self, checkpoint: Checkpoint | None = None) -> Generator[Record, None, None]:
         """Yield the record of each checkpoint, going on from the saved state if there is one."""
         with devices.cpu_threads(1 if self.data.is_table else torch.get_num_threads()):
             self.algorithm.prepare(self.train)

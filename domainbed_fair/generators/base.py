@@ -32,7 +32,7 @@ class FirstStage(nn.Module):
     """A model that an algorithm trains before its classifier, and then leaves frozen."""
 
     HPARAMS: ClassVar[dict[str, Any]] = {
-        "pretrain_steps": ByKind(table=1000, small_image=2000, image=30_000),
+        "pretrain_steps": ByKind(table=1000, small_image=2500, image=30_000),
         "pretrain_batch_size": ByKind(table=128, small_image=32, image=8),
         "pretrain_lr": ByKind(table=2e-3, small_image=2e-3, image=2e-4),
     }

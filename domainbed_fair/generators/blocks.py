@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair.lib.data_info import DataInfo
-from domainbed_fair.networks import Convolutional, PiecewiseLinear, SpatialMean, perceptron
+from domainbed_fair.networks import Convolutional, NarrowGroupNorm, PiecewiseLinear, SpatialMean, perceptron
 
 
 def content_shape(data: DataInfo, width: int) -> tuple[int, ...]:
@@ -132,9 +132,10 @@ class ImageDecoder(nn.Module):
             channels //= 2
         self.enlarge = Convolutional(data, channels, *layers, _convolution(channels, 2 * channels))
         self.modulate = _Modulation(vector_size, 2 * channels)
-        self.paint = Convolutional(
-            data, 3, nn.Conv2d(2 * channels, 4 * data.input_shape[0], 1), nn.PixelShuffle(2)
-        )
+        subpixels = nn.Conv2d(2 * channels, 4 * data.input_shape[0], 1)
+        for parameter in subpixels.parameters():  # alike at first, or they paint a chequerboard
+            parameter.data = parameter.data[::4].repeat_interleave(4, 0)
+        self.paint = Convolutional(data, 3, subpixels, nn.PixelShuffle(2))
 
     def forward(self, code: Tensor, vector: Tensor) -> Tensor:
         images = self.paint(self.modulate(self.enlarge(self.mix(code, vector)), vector).relu())
@@ -200,4 +201,4 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
 def _normalization(data: DataInfo, channels: int) -> nn.Module:
     if data.is_table:
         return nn.LayerNorm(channels, elementwise_affine=False)
-    return nn.GroupNorm(channels, channels, affine=False)  # instance norm that stays channels-last
+    return NarrowGroupNorm(channels, channels, affine=False)  # instance norm that stays channels-last

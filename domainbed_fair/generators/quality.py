@@ -67,7 +67,7 @@ def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
 def _compare(model: Any, probe: Reader, train: Rows, positions: Tensor) -> dict[str, Tensor]:
     real = train.take(positions)
     samples, new_z = model(real.x, real.z)
-    restyled = model.compose(real.x, real.x, model.noise(real.x))
+    restyled = model.compose(real.x, real.x, model.style.draw(real.x))
     seen, sample, style = ([logits.argmax(1) for logits in probe(x)] for x in (real.x, samples, restyled))
     return {
         "group_read": sample[2] == new_z,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import orjson
@@ -38,7 +38,7 @@ class Model:
     backbone: nn.Module | None = None  # if it was frozen, and the classifier reads its features
 
     @classmethod
-    def of(cls, training: Training) -> "Model":
+    def of(cls, training: Training) -> Self:
         """The model as it stands. Where ERM's network gives the same predictions, only that is kept."""
         job, data, record = training.job, training.data, training.records[-1]
         roles = {True: {"in": "test", "out": "oracle"}, False: {"in": "train", "out": "validation"}}
@@ -81,7 +81,7 @@ class Model:
         )
 
     @classmethod
-    def load(cls, path: str | Path, algorithm: str | None = None) -> "Model":
+    def load(cls, path: str | Path, algorithm: str | None = None) -> Self:
         """`algorithm` names the plug-in class, for the few models that ERM's network cannot hold."""
         try:
             with safetensors.safe_open(path, "pt") as file:

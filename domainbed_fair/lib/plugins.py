@@ -20,6 +20,14 @@ def absolute(spec: str) -> str:
     return f"{Path(place).expanduser().resolve()}:{name}" if place.endswith(".py") else spec
 
 
+def spec_of(cls: type) -> str | None:
+    """None for a class that no other process can import, such as one from a notebook."""
+    module = sys.modules.get(cls.__module__)
+    if cls.__module__ == "__main__" or getattr(module, cls.__name__, None) is not cls:
+        return None
+    return f"{cls.__module__ if getattr(module, '__spec__', None) else inspect.getfile(cls)}:{cls.__name__}"
+
+
 def load_object(spec: str) -> Any:
     place, _, name = absolute(spec).rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():

@@ -41,8 +41,12 @@ def read_user_table(args: DataArgs) -> Samples:
     return table_samples(table, args.label, args.sensitive, args.domain, image=args.image)
 
 
+def image_path(folder: Path, text: str) -> Path:
+    return folder / text.strip().replace("\\", "/")
+
+
 def with_images(samples: Samples, folder: Path, size: int) -> Samples:
-    paths = [folder / text.strip().replace("\\", "/") for text in samples.x]
+    paths = [image_path(folder, text) for text in samples.x]
     return images.attach(samples, [images.Source(path) if path.is_file() else None for path in paths], size)
 
 

@@ -1,0 +1,138 @@
+"""Fetching the datasets' files, and saying which ones a person has to fetch."""
+
+import logging
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pooch
+
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.progress import progress
+
+log = logging.getLogger(__name__)
+
+RETRIES = 2
+
+
+@dataclass(frozen=True)
+class File:
+    path: str  # within the data folder
+    source: str  # an address, or for `by_hand` a description
+    checksum: str | None = None
+    by_hand: bool = False
+
+
+_MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
+_NYPD = "https://www.nyc.gov/assets/nypd/downloads/zip/analysis_and_planning/stop-question-frisk"
+_NIST = "https://raw.githubusercontent.com/usnistgov/SDNist/76b74a1ed2725f35980b786b8f00764117cd9bdb/BenchmarkData/ACSDataExcerpts"
+_PHOTOS = "https://multimedia-commons.s3.us-west-2.amazonaws.com/data/images"
+_FAIRFACE = [
+    File(f"FairFace/{name}", "the Google Drive links at https://github.com/joojs/fairface", by_hand=True)
+    for name in ("fairface_label_train.csv", "fairface_label_val.csv", "fairface-img-margin025-trainval.zip")
+]
+FILES: dict[str, list[File]] = {
+    "Adult": [],
+    "ccMNIST": [
+        File(f"MNIST/raw/{name}-ubyte.gz", f"{_MNIST}/{name}-ubyte.gz", f"md5:{checksum}")
+        for name, checksum in {
+            "train-images-idx3": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "train-labels-idx1": "d53e105ee54ea40749a09fcbcd1e9432",
+            "t10k-images-idx3": "9fb629c4189551a2d022fa330f9573f3",
+            "t10k-labels-idx1": "ec29112dd5afa0611ce80d1b7f02629c",
+        }.items()
+    ],
+    "NYSF": [File("NYSF/sqf-2011-csv.zip", f"{_NYPD}/sqf-2011-csv.zip")],
+    "NYSF2014": [File("NYSF/sqf-2014-csv.zip", f"{_NYPD}/sqf-2014-csv.zip")],
+    "ACSExcerpts": [
+        File(f"ACS/{Path(name).name}", f"{_NIST}/{name}", f"sha256:{checksum}")
+        for name, checksum in {
+            "massachusetts/ma2018.csv": "067b99e8180a6b8149d03fa31b5a29aa6d9ff66a9173e6425915d46a4bb77cad",
+            "massachusetts/ma2019.csv": "5489f7d45bccad8ae591dfe9011638def521b3f8641edf169bb45fea2c62fb44",
+            "national/national2018.csv": "d3f9b74f95d4bd55add179957812c3cd46756be1fd58f565a9ef53522cb4ce3a",
+            "national/national2019.csv": "9e039c8e47c9e998d60f66fd50ec620fc2d0703decdc21f3069c9844fbef979b",
+            "texas/tx2018.csv": "f6a6d7ba4f845b168a6e1d8ee869c11ea156abe4221f2abb1d2bddb50fe7d0fa",
+            "texas/tx2019.csv": "0dab7a8b745232c622d7d3bc0b7fdeaf7f8ecdb3a5653a73fd2867f5f116ed96",
+        }.items()
+    ],
+    "FairFace": _FAIRFACE,
+    "UTKFairFace": [
+        File(
+            "UTKFace/UTKFace.tar.gz",
+            "the aligned and cropped faces at https://susanqq.github.io/UTKFace (non-commercial research only)",
+            by_hand=True,
+        ),
+        *_FAIRFACE,
+    ],
+    "YFCC100M_FDG": [
+        File(
+            f"YFCC100M_FDG/yfcc100m_{name}.bz2", "Yahoo's YFCC100M release, under its agreement", by_hand=True
+        )
+        for name in ("dataset", "autotags", "places")
+    ],
+}
+
+
+def download(dataset: str, data_dir: Path, mirror: str | None = None) -> list[str]:
+    """Fetch what is not there yet, and return an instruction for each file that is still missing."""
+    pooch.get_logger().setLevel(logging.ERROR)
+    instructions = []
+    for file in FILES[dataset]:
+        target = data_dir / file.path
+        if file.by_hand and not (mirror and not target.exists()):
+            instructions += [f"Get {target.name} from {file.source}, and put it in {target.parent}"] * (
+                not target.exists()
+            )
+        elif problem := fetch(file, data_dir, mirror, show_progress=sys.stderr.isatty()):
+            instructions.append(
+                f"{problem}. Get {target.name} from {file.source}, and put it in {target.parent}"
+            )
+        else:
+            log.info("%s is in place", target)
+    if dataset == "YFCC100M_FDG" and not instructions:
+        _download_photos(data_dir, mirror)
+    return instructions
+
+
+def fetch(
+    file: File, data_dir: Path, mirror: str | None, show_progress: bool = False, retries: int = RETRIES
+) -> str | None:
+    """What went wrong, if anything. A file appears under its name only once it is whole and checked."""
+    address = f"{mirror.rstrip('/')}/{file.path}" if mirror else file.source
+
+    def checked_download(url: str, scratch: str, owner: Any) -> None:
+        pooch.HTTPDownloader(progressbar=show_progress, timeout=60, chunk_size=1 << 16)(url, scratch, owner)
+        if file.path.endswith(".zip") and not zipfile.is_zipfile(scratch):
+            raise ValueError("what came is not a zip file")
+
+    store = pooch.Pooch(
+        data_dir, "", {file.path: file.checksum}, {file.path: address}, retry_if_failed=retries
+    )
+    try:
+        store.fetch(file.path, downloader=checked_download)
+    except (OSError, ValueError) as error:
+        return f"{address} failed: {'its checksum is wrong' if 'hash of' in str(error) else error}"
+    return None
+
+
+def _download_photos(data_dir: Path, mirror: str | None) -> None:
+    """Some photos have left the collection since 2014; the loader counts those as missing."""
+    from domainbed_fair.readers.yfcc import sample_photos
+
+    hashes = [photo.hash for photo in sample_photos(data_dir / "YFCC100M_FDG") if photo.hash.isalnum()]
+    files = [
+        File(f"YFCC100M_FDG/images/{name}.jpg", f"{_PHOTOS}/{name[:3]}/{name[3:6]}/{name}.jpg")
+        for name in hashes
+    ]
+    (data_dir / "YFCC100M_FDG" / "images").mkdir(exist_ok=True)
+    with ThreadPoolExecutor(16) as threads:
+        outcomes = threads.map(lambda file: fetch(file, data_dir, mirror, retries=1), files)
+        problems = [problem for problem in progress(outcomes, "Photos", total=len(files)) if problem]
+    if len(problems) == len(files):
+        raise UserError(
+            f"no YFCC100M photo could be fetched: {problems[0] if problems else 'the sample is empty'}"
+        )
+    log.info("%s of %s photos are in place", f"{len(files) - len(problems):,}", f"{len(files):,}")

@@ -1,0 +1,37 @@
+"""Everything that `collect_results` prints, in order."""
+
+from collections.abc import Iterator, Sequence
+
+from domainbed_fair.lib.records import Sweep
+from domainbed_fair.reporting import tables
+from domainbed_fair.reporting.render import Block, Heading
+from domainbed_fair.reporting.results import Results
+
+UNFINISHED_SHOWN = 20
+
+
+def blocks(
+    collected: Sequence[tuple[Sweep, list[Results]]], metrics: Sequence[str], baseline: str | None
+) -> Iterator[Block]:
+    explained: dict[str, None] = {}
+    for sweep, all_results in collected:
+        yield Heading(f"{sweep.name}: {len(sweep.runs):,} finished jobs")
+        if sweep.left_out:
+            yield unfinished(sweep)
+        for results in all_results:
+            shown = () if results.is_empty else metrics or results.default_metrics()
+            explained |= dict.fromkeys(shown)
+            yield tables.results_grid(results, shown)
+            if results.rule == "training_domain" and (label := tables.baseline_of(results, baseline)):
+                yield tables.comparison_grid(results, shown, label)
+    if explained:
+        with_references = any(results.has_counts for _, all_results in collected for results in all_results)
+        yield tables.Grid("Legend", notes=tables.legend(list(explained), with_references))
+
+
+def unfinished(sweep: Sweep) -> tables.Grid:
+    more = len(sweep.left_out) - UNFINISHED_SHOWN
+    return tables.Grid(
+        f"Left out: {len(sweep.left_out):,} unfinished jobs. The same `sweep launch` runs them.",
+        notes=[*sweep.left_out[:UNFINISHED_SHOWN], *[f"and {more:,} more"] * (more > 0)],
+    )

@@ -1,0 +1,36 @@
+"""Time sweeps, algorithms, data loading and commands, at two sizes, beside a bare PyTorch loop."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from domainbed_fair.scripts import flags
+
+PARTS = ["sweep", "tables", "images", "loading", "commands"]
+
+
+@flags.command
+def main(argv: flags.Argv) -> None:
+    parser = flags.Parser("benchmark", __doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--algorithms", nargs="+", help="names, or FILE.py:Class (default: all)")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies all sizes and lengths")
+    parser.add_argument("--device", default="cpu", help="cpu (default) or cuda")
+    parser.add_argument("--markdown", action="store_true")
+    args = parser.parse_args(argv)
+
+    from domainbed_fair.lib.benchmarking import Benchmark
+    from domainbed_fair.reporting import render
+
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmark = Benchmark(Path(scratch), args.algorithms, args.scale, args.device)
+        for part in args.only:
+            print(
+                (render.markdown if args.markdown else render.text)([getattr(benchmark, part)()]),
+                end="\n\n",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(main())
