@@ -24,7 +24,7 @@ from domainbed_fair.generators.reference import Reference
 from domainbed_fair.generators.transformation import StyleTransformation, Transformation
 from domainbed_fair.generators.translators import Translators
 from domainbed_fair.lib import augment, correlation_shift, plugins
-from domainbed_fair.lib.batches import Batch, Cells, Rows, Unlabeled
+from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.lib.data_info import DataInfo, with_data
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
@@ -382,7 +382,7 @@ class DDG(ERM):
         self.generator.fit(train)
         self.featurizer.load_state_dict(self.generator.featurizer.state_dict())
         self.painter.load_state_dict(self.generator.painter.state_dict())
-        self.partners = train.partners(same_domain=self.painter.spatial)
+        self.partners = Partners(train, same_domain=self.painter.spatial)
 
     def objective(self, batch: Batch) -> Terms:
         donors = torch.randperm(len(batch.x), device=batch.x.device)
@@ -453,6 +453,7 @@ class FEDORA_NoFair(ERM):
         "inv_gamma": Choice([0.01, 0.025, 0.05], default=0.025),  # γ₁: the divergence allowed
         "inv_lambda": Choice([0.1, 1.0, 10.0], default=1.0),  # λ₁ at the start
         "inv_dual_lr": Choice([0.01, 0.05, 0.1], default=0.05),  # η₁
+        "hue_turn": 0.0,  # turns each sample's hue by up to this share of a circle; not in the paper
         "lambda_max": 20.0,
     }
     TRANSFORMATION: ClassVar[type[StyleTransformation]] = Transformation
@@ -468,6 +469,8 @@ class FEDORA_NoFair(ERM):
 
     def objective(self, batch: Batch) -> Terms:
         new_x, new_z = self.generator(batch.x, batch.z)
+        if self.hparams["hue_turn"] and not self.hparams.data.is_table:
+            new_x = augment.turn_hue(new_x, self.hparams["hue_turn"])
         logits, new_logits = self.predict(torch.cat([batch.x, new_x])).chunk(2)
         terms = self.both_batches(batch, logits, new_logits, new_z)
         return self.invariance.constrain(terms, "inv", losses.prediction_divergence(logits, new_logits))
@@ -691,7 +694,7 @@ class LAFTR(ERM):
 
 
 class CFair(LAFTR):
-    """One adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
+    """An adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
 
     group_weights: Tensor
 

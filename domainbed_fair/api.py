@@ -140,7 +140,7 @@ def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
 
 
 def check_algorithm(algorithm: "type[Algorithm]", hparams: dict[str, Any] | None = None) -> None:
-    """Run the checks that every built-in algorithm passes. Raises AssertionError with the first that fails."""
+    """Run the checks that every built-in passes. Raises AssertionError with the first that fails."""
     from domainbed_fair import conformance
 
     conformance.check_algorithm(algorithm, hparams)

@@ -1,7 +1,7 @@
 """Every environment-indexed dataset, one short class each."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -86,9 +86,7 @@ class MultipleDomainDataset:
 
     def __init__(self, root: str | Path | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
         self.test_envs, self.settings = list(test_envs), self.data_settings(hparams)
-        self.samples = _load(
-            type(self), Path(root or DataArgs.data_dir).resolve(), tuple(self.settings.items())
-        )
+        self.samples = _load(self.load, Path(root or DataArgs.data_dir).resolve(), *self.settings.items())
         self.num_classes, self.num_groups = len(self.samples.classes), len(self.samples.groups)
 
     def __init_subclass__(cls, register: bool = True) -> None:
@@ -271,9 +269,9 @@ def lengths_for(kind: Kind) -> type[MultipleDomainDataset]:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(cls: type[MultipleDomainDataset], root: Path, settings: tuple[tuple[str, Any], ...]) -> Samples:
+def _load(load: Callable[..., Samples], root: Path, *settings: tuple[str, Any]) -> Samples:
     """Once for each process. Forked workers inherit what their parent has loaded."""
-    return cls.load(root, dict(settings))
+    return load(root, dict(settings))
 
 
 @functools.lru_cache(maxsize=4)

@@ -33,7 +33,9 @@ TABLE_ROWS_A_STEP = 1024
 AT_LEAST = {
     **dict.fromkeys(["batch_size", "pretrain_batch_size", "mlp_width", "adversary_width"], 1),
     **dict.fromkeys(["n_meta_test", "ftcs_update_every", "ftcs_update_rows", "t_code_size"], 1),
-    "mlp_depth": 2, "generator_width": 4, "image_size": 16,
+    "mlp_depth": 2,
+    "generator_width": 4,
+    "image_size": 16,
 }
 
 

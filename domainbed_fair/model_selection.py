@@ -107,8 +107,15 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
             keys.append(np.where(unfairness <= sign * level, -accuracy, np.inf))
     places = [(part.run, int(checkpoint)) for part in found for checkpoint in part.checkpoints]
     for index in np.lexsort([*keys, constant]):
+        run, checkpoint = places[index]
         yield Selected(
-            *places[index], env, scores[index], bool(constant[index]), bool(balanced), bool(unmeasured[index])
+            run,
+            checkpoint,
+            env,
+            scores[index],
+            bool(constant[index]),
+            bool(balanced),
+            bool(unmeasured[index]),
         )
 
 

@@ -38,7 +38,7 @@ def perceptron(*widths: int, dropout: float = 0.0, normalize: bool = False) -> n
         layers.append(nn.Linear(inputs, outputs))
         layers += [nn.LayerNorm(outputs)] * normalize + [nn.Dropout(dropout)] * (dropout > 0)
         layers.append(nn.ReLU(inplace=True))
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 class MLP(nn.Module):
@@ -92,11 +92,11 @@ class Convolutional(nn.Module):
 
     def __init__(self, data: DataInfo, n_outputs: int, *layers: nn.Module) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.bfloat16, self.n_outputs = data.bfloat16, n_outputs
+        self.layers = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        self.reduced, self.n_outputs = data.bfloat16, n_outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.bfloat16:
+        if not self.reduced:
             return self.layers(x)
         with torch.autocast(x.device.type, torch.bfloat16):
             return self.layers(x).float()

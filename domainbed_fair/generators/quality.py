@@ -32,7 +32,7 @@ def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[
     with torch.no_grad():
         parts = [_compare(model, probe, train, part) for part in measured.split(4 * model.batch_size)]
     means = {name: torch.cat([part[name] for part in parts]).float().mean(0) for name in parts[0]}
-    figures = {name: value.tolist() for name, value in means.items()}
+    figures: dict[str, Any] = {name: value.tolist() for name, value in means.items()}
     present = torch.as_tensor(data.cell_counts.sum((0, 1)) > 0)
     figures["rarest_group_share"] = float(means["group_shares"].cpu()[present].min())
     # No sample can be read better than a real input, so most bars follow the probe's own accuracy.

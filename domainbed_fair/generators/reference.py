@@ -1,5 +1,7 @@
 """Plain classifiers that other methods build on."""
 
+from typing import ClassVar
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -19,7 +21,7 @@ class Reference(FirstStage):
         "pretrain_batch_size": ByKind(table=256, small_image=64, image=32),
         "pretrain_lr": ByKind(table=2e-3, small_image=1e-3, image=5e-5),
     }
-    READS: tuple[str, ...] = ("y",)  # type: ignore[misc]
+    READS: ClassVar[tuple[str, ...]] = ("y",)
     HAS_FEATURIZER = True
 
     def __init__(self, hparams: HParams) -> None:

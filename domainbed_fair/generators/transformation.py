@@ -72,7 +72,7 @@ class StyleTransformation(Generator):
     """The outer level alone: a sample has a new style and keeps its group."""
 
     HPARAMS = {
-        "t_recon": 10.0,  # β₁
+        "t_recon": ByKind(table=30.0, small_image=10.0, image=10.0),  # β₁
         "t_factor": 1.0,  # β₂
         "t_sensitive": 1.0,  # β₃
         "t_adversarial": 1.0,  # β₄

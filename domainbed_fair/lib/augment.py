@@ -24,7 +24,11 @@ def color_jitter(x: Tensor, strength: float) -> Tensor:
         return x
     x = _blend(x, 0.0, strength)
     x = _blend(x, _grey(x).mean((2, 3), keepdim=True), strength)
-    x = _blend(x, _grey(x), strength)
+    return turn_hue(_blend(x, _grey(x), strength), strength)
+
+
+def turn_hue(x: Tensor, strength: float) -> Tensor:
+    """A rotation of the colours about the grey axis, by up to `strength` of a circle either way."""
     angle = _uniform(x, -strength, strength).view(-1, 1, 1, 1) * 2 * math.pi
     grey, across = x.mean(1, keepdim=True), (x.roll(1, 1) - x.roll(-1, 1)) / math.sqrt(3)
     return (grey + (x - grey) * angle.cos() + across * angle.sin()).clamp(0, 1)

@@ -127,20 +127,6 @@ class Rows:
             self.generator,
         )
 
-    def partners(self, same_domain: bool) -> Callable[[Batch], Tensor]:
-        """A function that draws, for each row, the input of a same-class row of its own or another domain."""
-        classes, domains = int(self.y.max()) + 1, int(self.domain.max()) + 1
-        cells = Cells(self.domain * classes + self.y, domains * classes)
-
-        def draw(batch: Batch) -> Tensor:
-            moves = 0 if same_domain else torch.randint_like(batch.domain, 1, max(domains, 2))
-            wanted = (batch.domain + moves) % domains * classes + batch.y
-            return self.inputs(
-                cells.draw(torch.where(cells.counts[wanted] > 0, wanted, batch.domain * classes + batch.y))
-            )
-
-        return draw
-
     def sample(self, count: int) -> Batch:
         """Rows from the pooled domains."""
         return self.take(torch.randint(len(self), (count,), generator=self.generator, device=self.device))
@@ -169,3 +155,18 @@ class Rows:
         values_at_once = 1 << 23 if self.device.type == "cuda" else 1 << 17
         rows_at_once = max(values_at_once // self.inputs(positions[:1]).numel(), 16)
         return torch.cat([function(self.inputs(part)) for part in positions.split(rows_at_once)])
+
+
+class Partners:
+    """Draws, for each row of a batch, the input of a same-class row from its own or from another domain."""
+
+    def __init__(self, rows: Rows, same_domain: bool) -> None:
+        self.rows, self.same_domain = rows, same_domain
+        self.classes, self.domains = int(rows.y.max()) + 1, int(rows.domain.max()) + 1
+        self.cells = Cells(rows.domain * self.classes + rows.y, self.domains * self.classes)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        moves = 0 if self.same_domain else torch.randint_like(batch.domain, 1, max(self.domains, 2))
+        own = batch.domain * self.classes + batch.y
+        wanted = (batch.domain + moves) % self.domains * self.classes + batch.y
+        return self.rows.inputs(self.cells.draw(torch.where(self.cells.counts[wanted] > 0, wanted, own)))

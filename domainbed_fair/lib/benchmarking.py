@@ -173,7 +173,8 @@ class Benchmark:
         ]
         grid = Grid(f"Milliseconds on one core, on {title}", ["Algorithm", *columns])
         grid.notes = ["A first stage's time includes its set-up and its quality report."]
-        steps, rows = self._scaled(steps, 2), {name: [name] for name in self.names}  # type: ignore[var-annotated]
+        steps = self._scaled(steps, 2)
+        rows: dict[str, list[Any]] = {name: [name] for name in self.names}
         for args in inputs:
             for name in self.names:
                 overrides = json.dumps(hparams | {"pretrain_steps": steps})

@@ -99,8 +99,8 @@ class Description:
             figures = (formatted(figure, "dp_diff") for figure in (*terms, sum(terms), gaps[target, IN]))
             grid.rows.append([Cell.of(text) for text in (self.samples.domains[target], *figures)])
         grid.notes = [
-            "These are diagnostics, not a guarantee: the theorem does not hold as printed, and the measured gap "
-            "can exceed the sum. Gaps are DP gaps; the two distances, of (x, z, y), are multiplied by sqrt(2).",
+            "These are diagnostics, not a guarantee: the theorem does not hold as printed, and the measured "
+            "gap can exceed the sum. Gaps are DP gaps. The two distances, of (x, z, y), are times sqrt(2).",
             FROM_BELOW,
         ]
         return grid

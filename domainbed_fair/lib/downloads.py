@@ -62,7 +62,7 @@ FILES: dict[str, list[File]] = {
     "UTKFairFace": [
         File(
             "UTKFace/UTKFace.tar.gz",
-            "the aligned and cropped faces at https://susanqq.github.io/UTKFace (non-commercial research only)",
+            "the aligned crops at https://susanqq.github.io/UTKFace (non-commercial research only)",
             by_hand=True,
         ),
         *_FAIRFACE,

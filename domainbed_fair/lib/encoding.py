@@ -78,6 +78,10 @@ class TableEncoding:
         return [len(column.categories) for column in self.categorical]
 
     @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.numeric] + [column.name for column in self.categorical]
+
+    @property
     def width(self) -> int:
         return len(self.numeric) + sum(self.block_sizes)
 

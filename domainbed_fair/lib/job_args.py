@@ -122,6 +122,11 @@ class LaunchOptions(Arguments):
     slurm_bundle: int | None = None  # jobs in each array task
     slurm_parallelism: int = 256
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and value < (least := int(name != "slurm_gpus")):
+                raise UserError(f"--{name} must be at least {least}, not {value}")
+
 
 def _hashable(value: Any) -> Any:
     if isinstance(value, dict):

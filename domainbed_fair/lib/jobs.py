@@ -112,7 +112,7 @@ class Pairing:
         hparams, settings_digest = self._draw(hparams_seed, trial_seed)
         job_id = digest(settings_digest, test_envs)[:16]
         output_dir = f"{sweep_dir}/{self.algorithm.__name__}-{job_id}" if sweep_dir else self.args.output_dir
-        own = {
+        own: dict[str, Any] = {
             "test_envs": test_envs,
             "hparams_seed": hparams_seed,
             "trial_seed": trial_seed,
@@ -132,7 +132,7 @@ class Pairing:
         )
 
     def _memory_needed(self, hparams: dict[str, Any]) -> int:
-        """A table is copied as it is encoded. A ResNet-50 keeps some 600 bytes for each value of its batch."""
+        """A table is copied as it is encoded. A ResNet-50 keeps some 600 bytes a value of its batch."""
         if self.samples.is_table:
             return (1 << 28) + 4 * self.samples.x.nbytes
         return (1 << 29) + 600 * hparams["batch_size"] * len(self.counts) * math.prod(

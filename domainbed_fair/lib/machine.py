@@ -34,7 +34,7 @@ def workers_for_a_gpu(jobs: Sequence[Job]) -> int:
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in these files of our control group and those above it. `controller` is "" for version 2."""
+    """These files' numbers in our control group and those above it. `controller` is "" for version 2."""
     for line in OWN_CGROUP.read_text().splitlines() if OWN_CGROUP.exists() else []:
         _, controllers, place = line.split(":", 2)
         if controller in controllers.split(","):

@@ -105,7 +105,7 @@ class Model:
             bfloat16=bfloat16 and stored["bfloat16"],
             load_pretrained=False,
         )
-        name = info["architecture"] if info["architecture"] in algorithms.BUILT_IN else algorithm
+        name = info["architecture"] if info["architecture"] in algorithms.BUILT_IN else str(algorithm)
         with torch.random.fork_rng([]):
             classifier = _instance(algorithms.get_algorithm_class(name), hparams, data)
         backbone = (

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 512
 NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair")
-Rows = pd.DataFrame | str | Path | Sequence[str | Path]
+Rows: TypeAlias = pd.DataFrame | str | Path | Sequence[str | Path]
 
 
 class Predictor(Model):
@@ -68,12 +68,7 @@ class Predictor(Model):
             return None, Path()
         if others:
             raise UserError("give one table at a time")
-        encoding = self.data.encoding
-        inputs = (
-            [self._image_column]
-            if self.image_size
-            else [c.name for c in (*encoding.numeric, *encoding.categorical)]
-        )
+        inputs = [self._image_column] if self.image_size else self.data.encoding.names
         table = read_table(first, inputs, decimal)
         for note in table.notes:
             log.info("%s", note)
@@ -88,10 +83,7 @@ class Predictor(Model):
             paths = table.columns[table.find(self._image_column)].to_pylist()
             return self._of_images([images.Source(tables.image_path(folder, path or "")) for path in paths])
         encoding, values, columns = self.data.encoding, [], []
-        needed = [
-            column.name
-            for column in (*encoding.numeric, *(c for c in encoding.categorical if not c.sensitive))
-        ]
+        needed = [name for name in encoding.names if name != tables.SENSITIVE_INPUT]
         if absent := [name for name in needed if not table.has(name)]:
             raise UserError(f"the input lacks the model's columns {', '.join(map(repr, absent))}")
         for numeric in encoding.numeric:

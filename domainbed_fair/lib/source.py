@@ -11,12 +11,16 @@ from typing import Any
 from domainbed_fair.lib.hashing import digest
 
 
-@functools.cache
 def source_version(cls: type) -> str:
     """Covers the class, its parents, and the functions, classes and constants that they name, in turn.
 
     Only this package and the packages that define the class and its mixins are followed, not libraries.
     """
+    return _version(cls)
+
+
+@functools.cache
+def _version(cls: type) -> str:
     packages = {_package(parent) for parent in cls.__mro__} - {"torch", "builtins"} | {"domainbed_fair"}
     texts: set[str] = set()
     seen: set[tuple[str, str]] = set()

@@ -86,7 +86,11 @@ def status_of(folder: Path) -> Status:
     plan, packed = Plan.read(folder), packed_ids(folder)
     if not plan.jobs and not packed:
         raise UserError(f"no sweep was launched in {folder}")
-    status, begun, finish_times = Status(done=0 if plan.jobs else len(packed)), set(os.listdir(folder)), []
+    status, begun, finish_times = (
+        Status(done=0 if plan.jobs else len(packed)),
+        {path.name for path in folder.iterdir()},
+        [],
+    )
     for name, job in plan.jobs.items():
         finished = _modified(f"{folder}/{name}/{DONE}") if name in begun else None
         if finished or job["id"] in packed:

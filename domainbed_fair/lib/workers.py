@@ -99,7 +99,7 @@ def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]
 
 
 def _context(jobs: Sequence[Job], seats: Sequence[Seat]) -> Any:
-    """Forked workers share what is imported and loaded. Neither CUDA nor a pool of threads survives a fork."""
+    """Forked workers share what is imported and loaded, but CUDA and thread pools do not survive a fork."""
     on_cpu = devices.resolve_device(jobs[0].args.device).type == "cpu" and not torch.cuda.is_initialized()
     if sys.platform != "linux" or not on_cpu or any(seat != Seat() for seat in seats):
         return multiprocessing.get_context("spawn")

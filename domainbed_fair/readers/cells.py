@@ -21,7 +21,8 @@ _NUMBER = {
 _DECORATION = r"[\s\x{a0}\x{202f}\x{2009}'’$€£¥%]|^(USD|EUR|GBP)|(USD|EUR|GBP)$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}\.?[- ]{_MONTH}[- ,]+\d{{2,4}}|{_MONTH} \d{{1,2}},? \d{{4}})"
+    rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}\.?[- ]{_MONTH}[- ,]+\d{{2,4}}"
+    rf"|{_MONTH} \d{{1,2}},? \d{{4}})"
     r"([ t,].*)?",
     re.IGNORECASE,
 )

@@ -15,5 +15,6 @@ def require(folder: Path, name: str, dataset: str, *other_names: str) -> Path:
 
 def missing(what: Path | str, dataset: str) -> UserError:
     return UserError(
-        f"{dataset} needs {what}; give the right --data_dir, or run `domainbed-fair download --datasets {dataset}`"
+        f"{dataset} needs {what}; give the right --data_dir, "
+        f"or run `domainbed-fair download --datasets {dataset}`"
     )

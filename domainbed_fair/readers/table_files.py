@@ -65,7 +65,7 @@ class Table:
 
 
 def read_table(path: Path, expected: Sequence[str], decimal: str | None = None) -> Table:
-    """The header is the row, among the first, with most of the `expected` names. Titles above it are skipped."""
+    """The header is the early row with most of the `expected` names. Titles above it are skipped."""
     if not path.is_file():
         raise UserError(f"there is no file {path}")
     try:
@@ -190,11 +190,12 @@ def _header_score(row: Iterable[object], expected: Sequence[str]) -> tuple[int, 
 
 
 def _named(header: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> Table:
-    table, seen = Table({}), collections.defaultdict(list)
+    table = Table({})
+    seen: dict[str, list[str]] = collections.defaultdict(list)
     for index, (name, column) in enumerate(zip(map(cells.tidy, header), columns, strict=True)):
         if pa.types.is_dictionary(column.type) or pa.types.is_large_string(column.type):
             column = column.cast(pa.string())
-        twins: list[str] = seen[name.casefold()]
+        twins = seen[name.casefold()]
         if not name and column.null_count == len(column):
             continue
         if name and any(column.equals(table.columns[twin]) for twin in twins):

@@ -19,6 +19,7 @@ from domainbed_fair.readers.table_files import Table, read_table
 
 LIMITS = {"classes": 100, "groups": 100, "domains": 100}
 MOST_CATEGORIES = 5000
+SENSITIVE_INPUT = "(sensitive group)"
 MISSING_CATEGORY = "(missing)"
 _ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|uuid|key|index|no|nr|number)$|[a-z](Id|ID)$|^(?i:id[\W_]|unnamed|column \d)"
@@ -84,6 +85,7 @@ def table_samples(
     table.keep_rows(kept)
 
     classes, groups, domains = found.values()
+    columns: tuple[Column, ...]
     if image:
         x, columns = np.array(table.columns[table.find(image)].fill_null("").to_pylist(), object), ()
     else:
@@ -110,7 +112,7 @@ def category_column(name: str, found: Categories) -> tuple[np.ndarray, Column]:
 
 
 def with_sensitive_input(samples: Samples) -> Samples:
-    column = Column("sensitive group", samples.groups, sensitive=True)
+    column = Column(SENSITIVE_INPUT, samples.groups, sensitive=True)
     x = np.column_stack([samples.x, samples.z.astype(np.float32)])
     return dataclasses.replace(samples, x=x, columns=(*samples.columns, column))
 

@@ -23,9 +23,15 @@ from domainbed_fair.readers.locations import missing, require
 FILES = ("yfcc100m_dataset", "yfcc100m_autotags", "yfcc100m_places")
 PERIODS = {"to-1999": (1826, 1999), "2000-2009": (2000, 2009), "2010-2014": (2010, 2014)}
 PHOTOS_A_PERIOD = 30_000
-NORTH_AMERICA = frozenset(
-    ["United States", "Canada", "Mexico", "Greenland", "Bermuda", "Saint Pierre and Miquelon", "Belize", "Costa Rica", "El Salvador", "Guatemala", "Honduras", "Nicaragua", "Panama", "Anguilla", "Antigua and Barbuda", "Aruba", "Bahamas", "The Bahamas", "Barbados", "British Virgin Islands", "Cayman Islands", "Cuba", "Curacao", "Dominica", "Dominican Republic", "Grenada", "Guadeloupe", "Haiti", "Jamaica", "Martinique", "Montserrat", "Netherlands Antilles", "Puerto Rico", "Saint Kitts and Nevis", "Saint Lucia", "Saint Vincent and the Grenadines", "Trinidad and Tobago", "Turks and Caicos Islands", "US Virgin Islands"]
-)
+_NORTH_AMERICA = """
+United States, Canada, Mexico, Greenland, Bermuda, Saint Pierre and Miquelon, Belize, Costa Rica,
+El Salvador, Guatemala, Honduras, Nicaragua, Panama, Anguilla, Antigua and Barbuda, Aruba, Bahamas,
+The Bahamas, Barbados, British Virgin Islands, Cayman Islands, Cuba, Curacao, Dominica,
+Dominican Republic, Grenada, Guadeloupe, Haiti, Jamaica, Martinique, Montserrat, Netherlands Antilles,
+Puerto Rico, Saint Kitts and Nevis, Saint Lucia, Saint Vincent and the Grenadines, Trinidad and Tobago,
+Turks and Caicos Islands, US Virgin Islands
+"""
+NORTH_AMERICA = frozenset(name.strip() for name in _NORTH_AMERICA.split(","))
 
 
 class Photo(NamedTuple):

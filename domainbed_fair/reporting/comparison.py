@@ -7,6 +7,7 @@ the interval.
 """
 
 import math
+import statistics
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class Comparison:
         pairs = [[results.values(row, env, metric) for row in (label, self.baseline)] for env in results.envs]
         trials = set.intersection(*(set(values) for pair in pairs for values in pair))
         mean, stderr, count = estimate_of(
-            [np.mean([a[trial] - b[trial] for a, b in pairs]) for trial in trials]
+            [statistics.fmean(a[trial] - b[trial] for a, b in pairs) for trial in trials]
         )
         if math.isnan(mean):
             return Difference(mean, mean, mean, "undefined" if trials else "no trial in common")

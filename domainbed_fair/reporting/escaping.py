@@ -58,6 +58,6 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
 
 
 def _typesettable(character: str) -> bool:
-    letter, *accents = unicodedata.normalize("NFD", character)
+    letter, *accents = list(unicodedata.normalize("NFD", character))
     accented = ord(character) < 0x180 and all(accent in _LATEX_ACCENTS for accent in accents)
     return (" " <= letter <= "~" and accented) or character in "ßøØæÆœŒłŁ"

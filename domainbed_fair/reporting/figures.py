@@ -16,7 +16,7 @@ from domainbed_fair.reporting.tables import title_of
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#666666"  # Okabe and Ito
 LINE_STYLES = [(BLUE, "-"), (ORANGE, "--"), (GREEN, ":"), (PINK, "-.")]
 ABLATIONS = ("FEDORA_NoEa", "FEDORA_NoT", "FEDORA_NoFair", "FEDORA")
-STYLE = {"font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
+STYLE: Any = {"font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "text.parse_math": False}
 
 
 class Plot(NamedTuple):
@@ -31,7 +31,7 @@ def plots(results: Results, fairness: str) -> Iterator[Plot]:
     if results.has_counts:
         yield Plot(
             "tradeoff",
-            "Accuracy against fairness, averaged over the held-out domains, with standard errors over trials. "
+            "Accuracy against fairness, averaged over held-out domains, with standard errors over trials. "
             "The line joins the algorithms that no other beats on both.",
             _tradeoff(results, rows, fairness, [AVERAGE]),
         )

@@ -26,7 +26,8 @@ def write_report(
     path: Path, collected: Sequence[tuple[Sweep, list[Results]]], metrics: Sequence[str], baseline: str | None
 ) -> Path:
     """Write the page, and return the folder of its figures."""
-    folder, sections = path.with_name(f"{path.stem}_figures"), []
+    folder = path.with_name(f"{path.stem}_figures")
+    sections: list[dict[str, Any]] = []
     for _, all_results in collected:
         for main in (
             results for results in all_results if results.rule == "training_domain" and not results.is_empty
@@ -103,7 +104,8 @@ def _groups(results: Results, env: int) -> Grid:
             if binary:
                 text = (
                     f"predicted positive {_percent(counts[:, 1].sum(), counts.sum())}, "
-                    f"TPR {_percent(counts[1, 1], counts[1].sum())}, FPR {_percent(counts[0, 1], counts[0].sum())}, {text}"
+                    f"TPR {_percent(counts[1, 1], counts[1].sum())}, "
+                    f"FPR {_percent(counts[0, 1], counts[0].sum())}, {text}"
                 )
             cells.append(Cell.of(text))
         grid.rows.append([Cell.of(label), *cells])

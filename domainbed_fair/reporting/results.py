@@ -19,7 +19,19 @@ from domainbed_fair.reporting.experiments import Experiment, experiments_of
 AVERAGE, WORST = "Avg", "Worst"
 MAJORITY, TRUE_LABELS = "(majority)", "(true labels)"
 SHOWABLE = [*metrics.METRICS, *(f"source_{name}" for name in metrics.METRICS)]
-CSV_COLUMNS = ["sweep", "dataset", "task", "selection", "criterion", "algorithm", "test_env", "metric", "mean", "stderr", "n_trials"]
+CSV_COLUMNS = [
+    "sweep",
+    "dataset",
+    "task",
+    "selection",
+    "criterion",
+    "algorithm",
+    "test_env",
+    "metric",
+    "mean",
+    "stderr",
+    "n_trials",
+]
 
 
 class Estimate(NamedTuple):

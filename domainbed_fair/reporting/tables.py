@@ -101,8 +101,8 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     used = {mark for row in grid.rows for cell in row for mark in cell.marks}
     grid.notes = [f"{most_trials} trial{'s' * (most_trials > 1)}; {experiment.setting}."]
     grid.notes += [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
-    for label, row in results.cells.items():
-        if empty := [experiment.environments[env] for env, cell in row.items() if not cell]:
+    for label, by_env in results.cells.items():
+        if empty := [experiment.environments[env] for env, cell in by_env.items() if not cell]:
             grid.notes.append(
                 f"- {label} has no result for {', '.join(empty)}: {_why_empty(results, label)}."
             )
@@ -115,14 +115,17 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     skipped = (
         skip for skip in experiment.sweep.plan.skipped if skip["dataset"] == experiment.example.dataset
     )
-    return _with_skips(grid, [skip for skip in skipped if skip["algorithm"] not in results.cells])
+    grid.notes += [
+        f"{skip['algorithm']} was skipped: it {skip['reason']}."
+        for skip in skipped
+        if skip["algorithm"] not in results.cells
+    ]
+    return grid
 
 
 def baseline_of(results: Results, given: str | None) -> str | None:
     if given:
-        known = dict.fromkeys(results.cells) | dict.fromkeys(
-            results.experiment.sweep.plan.versions
-        )
+        known = dict.fromkeys(results.cells) | dict.fromkeys(results.experiment.sweep.plan.versions)
         given = pick("baseline", given, known)
     label = given or "ERM"
     return label if label in results.cells and len(results.cells) > 1 and not results.is_empty else None
@@ -192,8 +195,3 @@ def _why_empty(results: Results, label: str | None) -> str:
         if (skip["dataset"], skip["algorithm"]) == (experiment.example.dataset, algorithm):
             return f"it {skip['reason']}"
     return "this rule needs the paired runs; `sweep launch` without --single_test_envs adds them"
-
-
-def _with_skips(grid: Grid, skipped: list[dict]) -> Grid:
-    grid.notes += [f"{skip['algorithm']} was skipped: it {skip['reason']}." for skip in skipped]
-    return grid

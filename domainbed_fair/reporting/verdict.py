@@ -40,14 +40,16 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
     sentences.append(
         f"Always guessing the commonest class scores {formatted(floor, 'acc')}%"
         + (". " if useful else ", and no algorithm does better. ")
-        + f"The labels themselves have {title_of(fairness)} {formatted(mean(TRUE_LABELS, fairness), fairness)} "
+        + f"The labels themselves have {title_of(fairness)} "
+        + f"{formatted(mean(TRUE_LABELS, fairness), fairness)} "
         + f"({metric_named(fairness).meaning})."
     )
     if fairest and baseline and fairest != baseline:
         comparison = Comparison(results, baseline)
         on_fairness, on_accuracy = (comparison.difference(fairest, metric) for metric in (fairness, "acc"))
         sentences.append(
-            f"Against {baseline}, {fairest} changes {title_of(fairness)} by {formatted(on_fairness.mean, fairness, '+')} "
-            f"({on_fairness.verdict}) and accuracy by {formatted(on_accuracy.mean, 'acc', '+')} points ({on_accuracy.verdict})."
+            f"Against {baseline}, {fairest} changes {title_of(fairness)} by "
+            f"{formatted(on_fairness.mean, fairness, '+')} ({on_fairness.verdict}) and accuracy by "
+            f"{formatted(on_accuracy.mean, 'acc', '+')} points ({on_accuracy.verdict})."
         )
     return sentences

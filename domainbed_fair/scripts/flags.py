@@ -112,7 +112,7 @@ def add_selection_flags(parser: Parser) -> None:
         "--criterion",
         choices=["fair", "acc"],
         default="fair",
-        help="fair (default): each algorithm's own fairness metric, among accurate candidates; acc: DomainBed's",
+        help="fair (default): each algorithm's own metric, among accurate candidates; acc: DomainBed's",
     )
     parser.add_argument(
         "--fairness_metric", help="select all algorithms by this metric, such as dp or eo_diff"

@@ -106,7 +106,8 @@ def status(args: argparse.Namespace, folder: Path) -> None:
     found = status_of(folder)
     stale = f", {found.stale:,} stale (their algorithm has changed since)" if found.stale else ""
     print(
-        f"{found.done:,} done, {len(found.running):,} running, {len(found.failed):,} failed, {found.waiting:,} waiting{stale}"
+        f"{found.done:,} done, {len(found.running):,} running, "
+        f"{len(found.failed):,} failed, {found.waiting:,} waiting{stale}"
     )
     for title, lines in ("Running", found.running), ("Failed", found.failed):
         if lines:

@@ -1,0 +1,112 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import first_batch, prepared
+
+from domainbed_fair import algorithms, check_algorithm, hparams_registry
+from domainbed_fair.generators.base import FirstStage
+from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
+from domainbed_fair.lib.inputs import tensor_inputs
+
+VARIANTS = [(name, {}) for name in algorithms.BUILT_IN] + [
+    ("FATDM", {"fatdm_translator": "cyclegan"}),
+    ("FEDORA", {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5}),
+    ("DANN", {"grad_penalty": 1}),
+]
+
+
+@pytest.mark.parametrize(("name", "hparams"), VARIANTS)
+def test_every_built_in_conforms(name, hparams):
+    assert check_algorithm(algorithms.get_algorithm_class(name), hparams) is None
+
+
+class DividesByGroupSize(algorithms.ERM):
+    def objective(self, batch):
+        row_losses = F.cross_entropy(self.predict(batch.x), batch.y, reduction="none")
+        return {"loss": ((row_losses * batch.z).sum() / batch.z.sum())}
+
+
+class NoisyPredictions(algorithms.ERM):
+    def predict(self, x):
+        return F.dropout(self.network(x), 0.5)
+
+
+class LearnsWhileEvaluating(algorithms.ERM):
+    def build(self, data):
+        self.register_buffer("rows_seen", torch.tensor(0))
+
+    def predict(self, x):
+        self.rows_seen += len(x)
+        return self.network(x)
+
+
+class HidesItsState(algorithms.ERM):
+    def build(self, data):
+        self.countdown = iter(range(1, 10**6))
+
+    def objective(self, batch):
+        return {"loss": super().objective(batch)["loss"] * next(self.countdown)}
+
+
+class BadDraws(algorithms.ERM):
+    HPARAMS = {"power": hparams_registry.Choice([float("nan")], default=1.0)}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "complaint"),
+    [
+        (DividesByGroupSize, "one-group"),
+        (NoisyPredictions, "two evaluations differ"),
+        (LearnsWhileEvaluating, "evaluation changes"),
+        (HidesItsState, "saving and loading"),
+        (BadDraws, "draw 1 fails"),
+    ],
+)
+def test_faults_are_found(algorithm, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_algorithm(algorithm)
+
+
+def on_meta(value):
+    if isinstance(value, torch.Tensor):
+        return value.to("meta")
+    if isinstance(value, Rows):
+        inputs = tensor_inputs(value.inputs(torch.arange(len(value))).to("meta"))
+        return Rows(inputs, on_meta(value.y), on_meta(value.z), on_meta(value.domain), str)
+    if isinstance(value, Cells | Partners | Batch | torch.nn.Module):
+        vars(value).update({name: on_meta(part) for name, part in vars(value).items()})
+    return [on_meta(part) for part in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(("name", "hparams"), VARIANTS)
+@pytest.mark.parametrize("dataset", ["table", "image_table"])
+def test_no_step_reads_from_the_device(name, hparams, dataset, request, monkeypatch):
+    """The meta device holds no values, so it refuses whatever would make a GPU wait or copy to the host."""
+    if (name, dataset) == ("ColorJitter", "table"):
+        pytest.skip("needs images")
+    known = hparams_registry.default_hparams(name, "Adult")
+    quick = {"pretrain_steps": 2, "ftcs_update_every": 1, "d_steps_per_g_step": 1}
+    hparams = hparams | {key: value for key, value in quick.items() if key in known}
+    hparams |= {"precision": "float32"} if dataset == "image_table" else {}
+    training = prepared(
+        request.getfixturevalue(dataset), name, flags={"task": "domain_adaptation"}, **hparams
+    )
+    algorithm, train = training.algorithm, training.train
+    algorithm.prepare(train)
+    batch, stages = first_batch(training), [m for m in algorithm.children() if isinstance(m, FirstStage)]
+    for stage in stages:
+        stage.requires_grad_(True).start(train)
+    algorithm.to("meta")
+    for module in algorithm.modules():
+        on_meta(module)
+        for optimizer in (
+            value for value in vars(module).values() if isinstance(value, torch.optim.Optimizer)
+        ):
+            optimizer.param_groups = [{"params": list(algorithm.parameters())}]
+            monkeypatch.setattr(optimizer, "step", lambda: None)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss, inputs: None)
+
+    for stage in stages:
+        assert stage.update(on_meta(train), 4).is_meta
+    terms = algorithm.update(on_meta(batch), Unlabeled(batch.x, batch.z))
+    assert all(value.is_meta for value in terms.values())
