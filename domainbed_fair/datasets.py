@@ -11,7 +11,7 @@ from torch import Tensor
 
 from domainbed_fair import networks
 from domainbed_fair.lib import embedding
-from domainbed_fair.lib.distributions import Kind, LogUniform, Option, as_distribution
+from domainbed_fair.lib.distributions import Choice, Kind, LogUniform, Option, as_distribution
 from domainbed_fair.lib.encoding import TableEncoding
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.files import stamp
@@ -219,8 +219,11 @@ class ccMNIST(ImageDataset):
     CHECKPOINT_FREQ = 150
     KIND = "small_image"
     PHOTOGRAPHS = False
-    # The sources' labels have a gap of up to 0.6, and γ₂ = 0.025 costs 20 points on their validation rows.
-    HPARAMS = {"fair_gamma": LogUniform(0.025, 0.8, default=0.3)}
+    HPARAMS = {  # by leave-one-domain-out validation between R and G; see docs/fedora.md
+        "fair_gamma": LogUniform(0.025, 0.8, default=0.3),
+        "inv_gamma": Choice([0.01, 0.025, 0.05], default=0.01),
+        "hue_turn": 0.5,
+    }
     DATA_HPARAMS = {
         **{name: ImageDataset.DATA_HPARAMS[name] for name in ("backbone_weights", "resnet18", "precision")},
         "backbone": "small_cnn",

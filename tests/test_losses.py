@@ -16,6 +16,10 @@ from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.optimization import Multiplier, RunningGap
 
 
+def close(value, **tolerance):
+    return pytest.approx(float(value), **tolerance)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -31,16 +35,14 @@ def test_the_gap_of_hard_decisions_is_the_metric(notion, classes, groups):
     )
     probabilities = F.one_hot(decisions).float()
     expected = metrics.evaluate(y, probabilities, z)[losses.NOTIONS[notion].replace("dp", "dp_diff")]
-    assert losses.fairness_gap(probabilities, y, z, groups, notion) == pytest.approx(expected, abs=1e-6)
+    assert losses.fairness_gap(probabilities, y, z, groups, notion) == close(expected, abs=1e-6)
 
 
 def test_the_gap_is_definition_1():
     scores, z = torch.rand(100), torch.randint(2, (100,))
     share = z.float().mean()
     expected = ((z - share) / (share * (1 - share)) * scores).mean().abs()
-    assert losses.fairness_gap(torch.stack([1 - scores, scores], 1), z, z) == pytest.approx(
-        expected, abs=1e-6
-    )
+    assert losses.fairness_gap(torch.stack([1 - scores, scores], 1), z, z) == close(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize("notion", losses.NOTIONS)
@@ -81,14 +83,12 @@ def test_irm_penalty_matches_finite_differences():
         / 2e-4
         for half in (0, 1)
     ]
-    assert losses.irm_penalty(losses.scale_gradients(logits, y)) == pytest.approx(
-        slopes[0] * slopes[1], rel=1e-5
-    )
+    assert losses.irm_penalty(losses.scale_gradients(logits, y)) == close(slopes[0] * slopes[1], rel=1e-5)
 
 
 def test_prediction_divergence_is_kl_and_never_underflows():
     a, b = torch.randn(2, 10, 3)
-    assert losses.prediction_divergence(a, b) == pytest.approx(
+    assert losses.prediction_divergence(a, b) == close(
         scipy.special.rel_entr(a.softmax(1), b.softmax(1)).sum(1).mean(), rel=1e-5
     )
     assert losses.prediction_divergence(1000 * a, 1000 * b).isfinite()
@@ -97,7 +97,7 @@ def test_prediction_divergence_is_kl_and_never_underflows():
 def test_coral():
     a, b = torch.randn(30, 4), 2 * torch.randn(20, 4)
     expected = (a.mean(0) - b.mean(0)).square().mean() + np.square(np.cov(a.T) - np.cov(b.T)).mean()
-    assert losses.coral_distance(a, b) == pytest.approx(expected, rel=1e-5)
+    assert losses.coral_distance(a, b) == close(expected, rel=1e-5)
     assert losses.coral_distance(a, a) == 0
 
 
@@ -110,7 +110,7 @@ def test_mmd_and_its_gradient():
     expected = np.mean(
         [kernel(a, a) + kernel(b, b) - 2 * kernel(a, b) for a, b in itertools.combinations(parts, 2)]
     )
-    assert losses.mean_mmd(parts).item() == pytest.approx(expected)
+    assert losses.mean_mmd(parts).item() == close(expected)
     assert losses.mean_mmd([parts[0], parts[0]]).item() == pytest.approx(0, abs=1e-12)
     assert torch.autograd.gradcheck(lambda *parts: losses.mean_mmd(parts), parts)
 
@@ -119,14 +119,14 @@ def test_gaussian_divergence():
     a, b = (tuple(torch.randn(2, 5, 3)) for _ in range(2))
     p, q = (torch.distributions.Normal(mean, (spread / 2).exp()) for mean, spread in (a, b))
     kl = torch.distributions.kl_divergence
-    assert losses.gaussian_divergence(a, b) == pytest.approx((kl(p, q) + kl(q, p)).mean() / 2, rel=1e-5)
+    assert losses.gaussian_divergence(a, b) == close((kl(p, q) + kl(q, p)).mean() / 2, rel=1e-5)
 
 
 def test_between_group_variance_is_total_less_within():
     codes, groups = torch.randn(50, 3), torch.randint(2, (50,))
     within = sum((groups == g).float().mean() * codes[groups == g].var(0, correction=0) for g in (0, 1))
     expected = (codes.var(0, correction=0) - within).mean()
-    assert losses.between_group_variance(codes, groups, 3) == pytest.approx(expected, abs=1e-6)
+    assert losses.between_group_variance(codes, groups, 3) == close(expected, abs=1e-6)
 
 
 def test_log_odds_gap():
@@ -135,7 +135,7 @@ def test_log_odds_gap():
     expected = sum(
         (scores[(y == k) & (z == 0)].mean() - scores[(y == k) & (z == 1)].mean()) ** 2 for k in (0, 1)
     )
-    assert losses.log_odds_gap(logits, y, z, 2) == pytest.approx(expected, rel=1e-4)
+    assert losses.log_odds_gap(logits, y, z, 2) == close(expected, rel=1e-4)
 
 
 def test_fair_consistency_weighs_cells_by_their_confident_rows():

@@ -72,8 +72,16 @@ def evaluate(y, scores, z, **options):
 
 def test_nobody_predicted_positive():
     assert evaluate([0, 1, 0, 1], [0.2] * 4, [0, 0, 1, 1]) == {
-        "acc": 0.5, "balanced_acc": 0.5, "auroc": 0.5, "worst_group_acc": 0, "dp": None,
-        "dp_diff": 0, "auc_fair": 0.5, "eopp_diff": 0, "eo_diff": 0, "v_acc": 0.25,
+        "acc": 0.5,
+        "balanced_acc": 0.5,
+        "auroc": 0.5,
+        "worst_group_acc": 0,
+        "dp": None,
+        "dp_diff": 0,
+        "auc_fair": 0.5,
+        "eopp_diff": 0,
+        "eo_diff": 0,
+        "v_acc": 0.25,
     }
 
 

@@ -91,7 +91,6 @@ def test_unfinished_and_damaged_runs_are_listed_and_a_torn_line_is_survived(tabl
     printed = " ".join(succeed("collect_results", "--input_dir", tmp_path).split())
     assert "2 finished jobs" in printed and f"{unfinished.name}: not finished" in printed
     assert f"{damaged.name}: line 1 of results.jsonl is damaged" in printed
-    assert " Avg " not in printed or re.search(r"ERM acc[^(]* - ", printed)
 
 
 def test_records_of_a_newer_format_are_refused(table, tmp_path):

@@ -46,7 +46,7 @@ class IRM(Algorithm):
     def __init__(self, input_shape, num_classes, num_domains, hparams):
         super(IRM, self).__init__(input_shape, num_classes, num_domains, hparams)
         self.featurizer = networks.Featurizer(input_shape, self.hparams)
-        self.head = networks.Classifier(self.featurizer.n_outputs, num_classes, self.hparams["nonlinear_classifier"])
+        self.head = networks.Classifier(self.featurizer.n_outputs, num_classes, False)
         self.optimizer = torch.optim.Adam(self.parameters(), lr=self.hparams["lr"])
 
     def update(self, minibatches, unlabeled=None):
@@ -254,7 +254,8 @@ def test_a_users_launcher_gets_commands_that_survive_a_shell(table, tmp_path):
 def test_multi_gpu_gives_each_worker_one_visible_gpu(table, tmp_path, monkeypatch):
     plugin = tmp_path / "where.py"
     plugin.write_text(
-        "import os\nfrom domainbed_fair.algorithms import ERM\nclass Where(ERM):\n    def objective(self, batch):\n"
+        "import os\nfrom domainbed_fair.algorithms import ERM\nclass Where(ERM):\n"
+        "    def objective(self, batch):\n"
         "        return super().objective(batch) | {'gpu': int(os.environ['CUDA_VISIBLE_DEVICES'])}\n"
     )
     command = launch(
@@ -313,7 +314,8 @@ import sys
 from domainbed_fair.__main__ import main
 assert main(["--help"]) == main(["sweep", "status", "--output_dir", {str(tmp_path)!r}]) == 0
 assert "numpy" not in sys.modules
-assert main(["collect_results", "--input_dir", {str(tmp_path)!r}, "--html", {str(tmp_path / "report.html")!r}]) == 0
+page = {str(tmp_path / "report.html")!r}
+assert main(["collect_results", "--input_dir", {str(tmp_path)!r}, "--html", page]) == 0
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).returncode == 0

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from domainbed_fair.lib.hashing import seed_from
+
 TABLE_FLAGS: dict[str, Any] = {"label": "label", "sensitive": ("group",), "domain": "site"}
 
 
@@ -36,9 +38,9 @@ def write_images(frame: pd.DataFrame, folder: Path, size: int = 16) -> Path:
 
     A bar is upright if `x0` is positive; the background shows the group, and the bar's colour the site.
     """
-    rng = np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
     for index, row in enumerate(frame.itertuples()):
+        rng = np.random.default_rng(seed_from(row.x0, row.x1))  # so that no row's picture depends on another
         pixels = rng.integers(40, size=(size, size, 3)) + 120 * (row.group == "m")
         start = rng.integers(size - size // 4)
         pixels[start : start + size // 4, :, int(row.site[1:]) % 3] = 255
