@@ -656,22 +656,31 @@ class LAFTR(ERM):
     """Features from which an adversary cannot tell z, in any class (Madras et al., 2018); equalized odds."""
 
     HPARAMS = {
-        "fair_weight": LogUniform(0.1, 10, default=1.0),
+        "fair_weight": ByKind(
+            table=LogUniform(0.1, 10, default=2.0),
+            small_image=LogUniform(0.1, 10, default=1.0),
+            image=LogUniform(0.1, 10, default=1.0),
+        ),
         "adversary_width": ByKind(table=64, small_image=64, image=1024),
     }
     FAIRNESS = "eo_diff"
+    NORM: ClassVar[type[nn.Module]] = nn.BatchNorm1d
 
     def build(self, data: DataInfo) -> None:
         self.steps = Counter()
-        self.adversaries = self.also_train(
-            nn.ModuleList(self.adversary(data.num_groups) for _ in range(self.count(data)))
+        # With Adam's usual momentum the two sides circle and the gap stays.
+        self.optimizer = adam(
+            [self.network], self.hparams["lr"], self.hparams["weight_decay"], betas=(0.5, 0.999)
         )
+        self.adversaries = nn.ModuleList(self.adversary(data.num_groups) for _ in range(self.count(data)))
 
     def count(self, data: DataInfo) -> int:
         return 1
 
     def adversary(self, outputs: int) -> nn.Module:
-        return networks.Adversary(self.featurizer.n_outputs, outputs, self.hparams["adversary_width"])
+        width = self.hparams["adversary_width"]
+        network = networks.Adversary(self.featurizer.n_outputs, outputs, width, self.NORM)
+        return self.also_train(network)
 
     def objective(self, batch: Batch) -> Terms:
         self.reversal = math.tanh(5 * self.steps.next() / self.hparams.data.total_steps)
@@ -696,6 +705,7 @@ class LAFTR(ERM):
 class CFair(LAFTR):
     """An adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
 
+    NORM = nn.LayerNorm  # batch statistics would show each adversary the other classes' rows
     group_weights: Tensor
 
     def build(self, data: DataInfo) -> None:
@@ -729,7 +739,7 @@ class _DomainAdversary(LAFTR):
     def build(self, data: DataInfo) -> None:
         super().build(data)
         self.sides = 2 if data.adapting else data.num_domains
-        self.domain_adversary = self.also_train(self.adversary(self.sides))
+        self.domain_adversary = self.adversary(self.sides)
 
     def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
         side = batch.domain

@@ -89,7 +89,7 @@ def _shared(kind: Kind, sources: int) -> dict[str, Any]:
     shared = {
         "lr": networks.LEARNING_RATE,
         "weight_decay": ByKind(
-            table=LogUniform(1e-6, 1e-3, default=0.0),
+            table=LogUniform(1e-5, 1e-2, default=1e-3),
             small_image=0.0,
             image=LogUniform(1e-6, 1e-2, default=0.0),
         ),

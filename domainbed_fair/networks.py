@@ -31,12 +31,13 @@ DISCRIMINATOR_SIZES = {
 }
 
 
-def perceptron(*widths: int, dropout: float = 0.0, normalize: bool = False) -> nn.Sequential:
+def perceptron(*widths: int, dropout: float = 0.0, norm: type[nn.Module] | None = None) -> nn.Sequential:
     """Linear layers of the given widths with ReLUs between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths[:-1]):
         layers.append(nn.Linear(inputs, outputs))
-        layers += [nn.LayerNorm(outputs)] * normalize + [nn.Dropout(dropout)] * (dropout > 0)
+        layers += [norm(outputs)] if norm else []
+        layers += [nn.Dropout(dropout)] if dropout else []
         layers.append(nn.ReLU(inplace=True))
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
@@ -216,9 +217,9 @@ def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) 
     return nn.Linear(in_features, out_features)
 
 
-def Adversary(in_features: int, out_features: int, width: int) -> nn.Module:
-    """FCR's adversary, with layer normalisation so that no row's output depends on another row."""
-    return perceptron(in_features, width, width, out_features, normalize=True)
+def Adversary(in_features: int, out_features: int, width: int, norm: type[nn.Module]) -> nn.Module:
+    """FCR's adversary: two normalised hidden layers."""
+    return perceptron(in_features, width, width, out_features, norm=norm)
 
 
 class DomainDiscriminator(nn.Module):

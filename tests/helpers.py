@@ -87,8 +87,10 @@ def trained(*arguments, **options):
     return training
 
 
-def validation(training, metric):
-    return np.mean([training.records[-1][f"env{env}_out_{metric}"] for env in training.sources])
+def validation(training, metric, last=1):
+    """Averaged over the sources and the last checkpoints."""
+    records = training.records[-last:]
+    return np.mean([record[f"env{env}_out_{metric}"] for env in training.sources for record in records])
 
 
 def first_batch(training):

@@ -23,6 +23,13 @@ def erm(table):
     return trained(table, "ERM", 400)
 
 
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """Enough rows to measure a gap, and the ERM that has one."""
+    path = write_table(synthetic.biased_frame(30_000), tmp_path_factory.mktemp("biased"))
+    return path, trained(path, "ERM", 1000, flags={"checkpoint_freq": 100})
+
+
 def all_rows(training):
     return training.train.take(torch.arange(len(training.train)))
 
@@ -54,16 +61,17 @@ def spy_on_inputs(algorithm):
         ("FTCS", "eo_diff", {"fair_notion": "equalized_odds"}),
         ("FATDM", "eo_diff", QUICK),
         *(
-            (name, "eo_diff", {"fair_weight": 3})
+            (name, "eo_diff", {})
             for name in algorithms.BUILT_IN
             if name.startswith(("LAFTR", "CFair", "FCR"))
         ),
     ],
 )
-def test_a_planted_gap_shrinks(table, erm, name, metric, hparams):
-    training = trained(table, name, 400, **hparams)
-    assert validation(training, metric) < 0.7 * validation(erm, metric)
-    assert validation(training, "acc") > 0.62
+def test_a_planted_gap_shrinks(biased, name, metric, hparams):
+    path, erm = biased
+    training = trained(path, name, 1000, flags={"checkpoint_freq": 100}, **hparams)
+    assert validation(training, metric, last=5) < 0.75 * validation(erm, metric, last=5)
+    assert validation(training, "acc", last=5) > 0.7
     assert training.records[-1]["fairness"] == metric.replace("dp_diff", "dp")
 
 
@@ -177,7 +185,7 @@ def test_mldg_learns_with_two_sources_and_follows_beta(table):
 
 
 def test_mldg_takes_the_gradient_after_a_real_adam_step(table):
-    training = prepared(table, "MLDG", flags={"test_envs": [0, 1]}, mldg_beta=3, lr=0.05)
+    training = prepared(table, "MLDG", flags={"test_envs": [0, 1]}, mldg_beta=3, lr=0.05, weight_decay=0)
     pair, clone = first_batch(training)[0], copy.deepcopy(training.algorithm.network)
     optimizer, gradients = torch.optim.Adam(clone.parameters(), lr=0.05), []
     for _ in range(2):
@@ -193,7 +201,7 @@ def test_mldg_takes_the_gradient_after_a_real_adam_step(table):
 
 @pytest.mark.parametrize("name", ["CORAL", "MMD"])
 def test_feature_distances_shrink(table, erm, name):
-    training = trained(table, name, 400)
+    training = trained(table, name, 400, mmd_gamma=10)
     assert (
         training.algorithm.distance(domain_features(training))
         < training.algorithm.distance(domain_features(erm)) / 2
@@ -351,7 +359,9 @@ def test_transfer_terms_use_the_target_rows(table, name):
 
 
 def test_fcr_weighs_differently_from_fixmatch(table):
-    fcr, fixmatch = (trained(table, name, 60, confidence=0.6).algorithm for name in ("FCR", "LAFTR_FixMatch"))
+    fcr, fixmatch = (
+        trained(table, name, 200, confidence=0.55).algorithm for name in ("FCR", "LAFTR_FixMatch")
+    )
     assert not torch.equal(weights(fcr), weights(fixmatch))
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from domainbed_fair import losses
-from domainbed_fair.generators.reader import Reader, balanced_cells
+from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
 from domainbed_fair.lib.batches import Rows
 from domainbed_fair.lib.data_info import DataInfo
 from domainbed_fair.lib.optimization import adam, descend
@@ -16,7 +16,7 @@ CHECKS = {
     "label_read": "y is read from x'",
     "label_kept": "the probe's label is kept",
     "style_changes_domain": "a new s changes the domain",
-    "style_keeps_group": "a new s keeps z",
+    "style_keeps_group": "z is read after a new s",
     "rarest_group_share": "the rarest z' has",
 }
 ROWS_MEASURED = 2000
@@ -42,7 +42,7 @@ def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[
         "label_read": figures["probe_label_accuracy"] - 0.05,
         "label_kept": 0.9,
         "style_changes_domain": 0.8 * max(figures["probe_domain_accuracy"] - chance, 0),
-        "style_keeps_group": 0.9,
+        "style_keeps_group": figures["probe_group_accuracy"] - 0.05,
         "rarest_group_share": 0.8 / int(present.sum()) if draws_groups else 0,
     }
     failed = [name for name, bar in bars.items() if figures[name] < bar]
@@ -55,7 +55,7 @@ def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[
 def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
     cells = balanced_cells(train, data)
     probe = Reader(data, 2 * width).to(train.device)
-    optimizer = adam([probe], lr=2e-3)
+    optimizer = adam([probe], lr=2e-3, weight_decay=TABLE_WEIGHT_DECAY * data.is_table)
     steps = min(steps // 2 if data.is_table else steps, 3000)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
@@ -74,7 +74,7 @@ def _compare(model: Any, probe: Reader, train: Rows, positions: Tensor) -> dict[
         "label_read": sample[1] == real.y,
         "label_kept": sample[1] == seen[1],
         "style_changes_domain": style[0] != seen[0],
-        "style_keeps_group": style[2] == seen[2],
+        "style_keeps_group": style[2] == real.z,
         "group_shares": losses.indicator(new_z, probe.sizes[2]),
         "probe_domain_accuracy": seen[0] == real.domain,
         "probe_label_accuracy": seen[1] == real.y,

@@ -9,6 +9,8 @@ from domainbed_fair.generators import blocks
 from domainbed_fair.lib.batches import Batch, Cells, Rows
 from domainbed_fair.lib.data_info import DataInfo
 
+TABLE_WEIGHT_DECAY = 2e-3  # cells are drawn evenly, so the few rows of a small one are soon learned by heart
+
 
 class Reading(NamedTuple):
     """Three sets of logits."""

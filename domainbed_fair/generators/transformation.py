@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from domainbed_fair import losses
 from domainbed_fair.generators import blocks, quality
 from domainbed_fair.generators.base import Generator
-from domainbed_fair.generators.reader import Reader, balanced_cells
+from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
 from domainbed_fair.lib.batches import Batch, Rows
 from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import ByKind
@@ -116,7 +116,7 @@ class StyleTransformation(Generator):
         self.cells = balanced_cells(train, self.data)
         judges = self.reader, self.critics
         self.optimizer = self.adam(*(module for module in self.children() if module not in judges))
-        self.judge_optimizer = self.adam(*judges)
+        self.judge_optimizer = self.adam(*judges, weight_decay=TABLE_WEIGHT_DECAY * self.data.is_table)
 
     def update(self, train: Rows, step: int) -> Tensor:
         size = self.batch_size

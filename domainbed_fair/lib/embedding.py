@@ -27,7 +27,7 @@ def frozen_backbone(
     shape = 3, hparams["image_size"], hparams["image_size"]
     data = DataInfo(shape, "image", np.ones((1, 2, 2)), bfloat16=bfloat16, load_pretrained=load_pretrained)
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)  # for random weights
+        torch.default_generator.manual_seed(0)  # for random weights
         return networks.Backbone(HParams(hparams, data)).eval()
 
 

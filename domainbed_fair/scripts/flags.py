@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import logging
 import os
 import sys
@@ -29,6 +30,7 @@ def command(function: Callable[[Argv], int | None]) -> Callable[..., int]:
 
     @functools.wraps(function)
     def run(argv: Argv = None) -> int:
+        gc.set_threshold(100_000)  # by default, a fifth of importing torch goes to looking for garbage
         logger = logging.getLogger("domainbed_fair")
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [_Printer()], False
