@@ -53,6 +53,9 @@ VARIANTS = {
     "header twice": lambda f: (f[:60].to_csv(index=False) + f[60:].to_csv(index=False)).encode(),
     "other order": lambda f: f.iloc[:, ::-1].to_csv(index=False).encode(),
     "money": lambda f: f.assign(pay=f["pay"].map("${:,.2f}".format)).to_csv(index=False).encode(),
+    "final stops": lambda f: f.assign(group=f["group"].mask(f.index < 9, f["group"] + ".")).to_csv().encode(),
+    "full width": lambda f: f.to_csv(index=False).replace("1", "１", 40).replace(",m,", ",ｍ,", 5).encode(),
+    "spreadsheet errors": lambda f: f.to_csv(index=False, na_rep="#DIV/0!").encode(),
     "floats for labels": lambda f: f.astype({"label": float}).to_csv(index=False).encode(),
 }
 

@@ -68,14 +68,11 @@ class FirstStage(nn.Module):
 
     def fit(self, train: Rows) -> None:
         """Take the weights from the cache, training them first if need be. No random stream moves."""
-        key = digest(
-            source_version(type(self)),
-            type(self).__name__,
-            dict(self.hparams),
-            [self.data.bfloat16, train.device.type, train.x_digest()],
-            *(getattr(train, name).cpu().numpy() for name in self.READS),
-        )
-        entry = cached("first_stages", key, lambda folder: self._build(train, key, folder))
+        labels = (getattr(train, name).cpu().numpy() for name in self.READS)
+        # The seed leaves the source out, so that an edit which changes no computation changes no result.
+        seed = digest(type(self).__name__, dict(self.hparams), train.x_digest(), *labels)
+        key = digest(seed, source_version(type(self)), self.data.bfloat16, train.device.type)
+        entry = cached("first_stages", key, lambda folder: self._build(train, seed, folder))
         self.load_state_dict(safetensors.torch.load_file(entry / "weights.safetensors"))
         self.report = orjson.loads((entry / "report.json").read_bytes())
         self.requires_grad_(False).eval()
@@ -85,11 +82,11 @@ class FirstStage(nn.Module):
         """A frozen stage stays in evaluation mode."""
         return super().train(mode and any(parameter.requires_grad for parameter in self.parameters()))
 
-    def _build(self, train: Rows, key: str, folder: Path) -> None:
+    def _build(self, train: Rows, seed: str, folder: Path) -> None:
         started = time.perf_counter()
         train = Rows(train.inputs, train.y, train.z, train.domain, train.x_digest)  # off the job's stream
         with torch.random.fork_rng([train.device] if train.device.type == "cuda" else []):
-            torch.manual_seed(seed_from(key))
+            torch.manual_seed(seed_from(seed))
             stage = type(self)(self.hparams).to(train.device)
             checkpoint = Checkpoint(folder, train.device)
             stage._run(train, checkpoint)

@@ -59,7 +59,8 @@ class Samples:
 
 
 def category_key(text: str) -> str:
-    """The form in which categories are compared: no letter case, and 01, 1 and 1.0 alike."""
+    """The form in which categories are compared: no letter case or final stop, and 01, 1 and 1.0 alike."""
+    text = text.removesuffix(".")
     if number := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0{1,2})?", text):
         return number[1] + number[2]
     return text.casefold()

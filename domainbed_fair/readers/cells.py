@@ -11,14 +11,17 @@ import pyarrow.compute as pc
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.samples import category_key
 
-MISSING = frozenset(["", "na", "n/a", "n.a.", "nan", "null", "<na>", "?", "-", "--", "–", "—", ".", "#n/a"])
+MISSING = frozenset(
+    ["", "na", "n/a", "n.a", "nan", "null", "<na>", "?", "-", "--", "–", "—"]
+    + ["#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]  # a spreadsheet's errors
+)
 
 _SIGN = r"^[+-]?"
 _NUMBER = {
     ".": _SIGN + r"(([1-9]\d{0,2}(,\d{2})*(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$",
     ",": _SIGN + r"(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?$",
 }
-_DECORATION = r"[\s\x{a0}\x{202f}\x{2009}'’$€£¥%]|^(USD|EUR|GBP)|(USD|EUR|GBP)$"
+_DECORATION = r"[\s'’$€£¥%]|^(USD|EUR|GBP)|(USD|EUR|GBP)$|^#DIV/0!$"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}\.?[- ]{_MONTH}[- ,]+\d{{2,4}}"
@@ -37,7 +40,9 @@ class Categories:
 
 
 def tidy(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
+    """Without stray spaces, invisible characters, or full-width forms of letters."""
+    visible = re.sub(r"[\x00-\x08\x0e-\x1f\u200b\ufeff]", "", unicodedata.normalize("NFKC", text))
+    return " ".join(visible.split())
 
 
 def as_categories(column: pa.ChunkedArray) -> Categories:
@@ -80,7 +85,7 @@ def as_numbers(column: pa.ChunkedArray, name: str, decimal: str, required: bool 
     if (has_digits & ~readable[decimal]).any() and (readable[other] == has_digits).all():
         decimal = other
     parsed = readable[decimal]
-    words = {tidy(word).casefold() for word in spellings.filter(~has_digits).to_pylist()} - MISSING
+    words = {category_key(tidy(word)) for word in spellings.filter(~has_digits).to_pylist()} - MISSING
     many = parsed.sum() > 10
     unreadable = has_digits & ~parsed
     if unreadable.any() and (required or (many and unreadable[positions].mean() < 0.1)):
@@ -131,7 +136,8 @@ def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
 
 
 def _undecorated(texts: pa.Array) -> pa.Array:
-    bare = pc.replace_substring(pc.replace_substring_regex(texts, _DECORATION, ""), "−", "-")
+    bare = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _DECORATION, "")
+    bare = pc.replace_substring(bare, "−", "-")
     return pc.replace_substring_regex(bare, r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2")  # accountants' negatives
 
 

@@ -43,7 +43,6 @@ def read_adult() -> Samples:
                 pd.read_csv(file, names=ADULT_COLUMNS, skipinitialspace=True, comment="|", compression="xz")
             )
     people = pd.concat(parts)
-    people["income"] = people["income"].str.rstrip(".")
     people["workclass"] = people["workclass"].map(_inverted(EMPLOYERS))
     table = Table.from_frame(people.drop(columns=["fnlwgt", "education"]))
     return table_samples(table, "income", ["sex"], "workclass").with_domains(tuple(EMPLOYERS))

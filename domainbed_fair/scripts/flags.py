@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ def command(function: Callable[[Argv], int | None]) -> Callable[..., int]:
     @functools.wraps(function)
     def run(argv: Argv = None) -> int:
         gc.set_threshold(100_000)  # by default, a fifth of importing torch goes to looking for garbage
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack the letters of a user's names
+            sys.stdout.reconfigure(errors="backslashreplace")
         logger = logging.getLogger("domainbed_fair")
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [_Printer()], False
