@@ -94,6 +94,9 @@ def add_training_flags(parser: Parser) -> None:
         type=float,
         help="of the target, to adapt on (default: half under adaptation)",
     )
+    parser.add_argument(
+        "--save_model_every_checkpoint", action="store_true", help="`export` then needs no replay"
+    )
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     add_data_flags(parser)
 

@@ -13,7 +13,6 @@ def main(argv: flags.Argv) -> None:
     flags.add_job_flags(parser, "ERM")
     parser.add_argument("--output_dir", help=f"default: {JobArgs.output_dir}")
     parser.add_argument("--skip_model_save", action="store_true", help="do not keep the last step's model")
-    parser.add_argument("--save_model_every_checkpoint", action="store_true")
     args = JobArgs.of(vars(parser.parse_args(argv)))
 
     from domainbed_fair.lib import devices, job_folders, jobs, running
