@@ -27,8 +27,12 @@ def find(name: str) -> Launcher:
     function = REGISTRY.get(name) or plugins.load_object(name)
 
     def through_commands(jobs: Sequence[Job], options: LaunchOptions) -> dict[str, str]:
+        fresh = [job for job in jobs if not job.folder.path.exists()]
         function([job.command for job in jobs])
-        return {}
+        begun = (job for job in fresh if job.folder.description and not job.folder.is_running)
+        return {
+            job.id: job.folder.failure or "its process ended first" for job in begun if not job.folder.is_done
+        }
 
     return through_commands
 

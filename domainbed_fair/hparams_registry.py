@@ -37,6 +37,7 @@ AT_LEAST = {
     "generator_width": 4,
     "image_size": 16,
 }
+BELOW = dict.fromkeys(["mlp_dropout", "resnet_dropout", "beta1", "fair_momentum"], 1)
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:
@@ -119,7 +120,14 @@ def _checked(name: str, value: Any, declared: Distribution) -> Any:
         least = AT_LEAST.get(name, 0 if min(default, getattr(declared, "low", 0)) >= 0 else -math.inf)
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
             raise UserError(f"hyperparameter {name} must be a number of at least {least}, not {value!r}")
-        if isinstance(default, int) and value != int(value):
+        if value >= BELOW.get(name, math.inf):
+            raise UserError(f"hyperparameter {name} must be below {BELOW[name]}, not {value!r}")
+        searched_over_reals = isinstance(declared, Uniform | LogUniform) and not getattr(
+            declared, "integer", False
+        )
+        if isinstance(default, float) or searched_over_reals:
+            return float(value)
+        if value != int(value):
             raise UserError(f"hyperparameter {name} must be a whole number, not {value!r}")
-        return type(default)(value)
+        return int(value)
     return value

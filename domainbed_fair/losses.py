@@ -129,9 +129,15 @@ def standard_moments(codes: Tensor) -> Tensor:
 
 
 def between_group_variance(codes: Tensor, groups: Tensor, num_groups: int) -> Tensor:
-    """The variance of n × … codes that the groups' means explain, averaged over the coordinates."""
+    """The variance of n × … codes that the groups' means explain, averaged over the coordinates.
+
+    What random groups would explain is taken off, or the penalty would be met by making all codes alike.
+    """
     members, centered = indicator(groups, num_groups), codes.flatten(1) - codes.flatten(1).mean(0)
-    return ((members.T @ centered).square().mean(1) / members.sum(0).clamp(min=1)).sum() / len(codes)
+    sizes = members.sum(0)
+    explained = ((members.T @ centered).square().mean(1) / sizes.clamp(min=1)).sum() / len(codes)
+    by_chance = ((sizes > 0).sum() - 1) / max(len(codes) - 1, 1) * centered.square().mean()
+    return explained - by_chance
 
 
 def gaussian_divergence(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Tensor:

@@ -33,14 +33,8 @@ FAIRNESS_METRICS = ("dp", "dp_diff", "auc_fair", "eopp_diff", "eo_diff", "v_acc"
 SCORE_METRICS = ("auroc", "auc_fair")  # all others follow from the counts
 
 
-def evaluate(
-    y: ArrayLike, probabilities: ArrayLike, z: ArrayLike, num_groups: int | None = None
-) -> dict[str, float | None]:
-    """Every metric of n labels, n × classes probabilities and n groups.
-
-    With `num_groups`, z counts the groups from 0, and a group with no rows is an empty cell. Without it,
-    the groups are the values of z, of which there must be two for fairness to be defined.
-    """
+def evaluate(y: ArrayLike, probabilities: ArrayLike, z: ArrayLike) -> dict[str, float | None]:
+    """Every metric of n labels, n × classes probabilities and n groups. Fairness needs two groups."""
     y, probabilities, z = np.asarray(y), np.asarray(probabilities), np.asarray(z)
     if probabilities.ndim != 2 or probabilities.shape[1] < 2:
         raise ValueError(f"probabilities must be rows × classes, not of shape {probabilities.shape}")
@@ -52,12 +46,8 @@ def evaluate(
         raise ValueError(f"y must count the classes from 0 to {probabilities.shape[1] - 1}")
     if z.dtype.kind == "f" and np.isnan(z).any():
         raise ValueError("z has missing values")
-    if num_groups is None:
-        groups, z = np.unique(z, return_inverse=True)
-        num_groups = max(len(groups), 2)
-    elif not np.isin(z, np.arange(num_groups)).all():
-        raise ValueError(f"z must count the groups from 0 to {num_groups - 1}")
-    y, z = y.astype(np.intp), z.astype(np.intp)
+    groups, z = np.unique(z, return_inverse=True)
+    y, num_groups = y.astype(np.intp), max(len(groups), 2)
     values = from_counts(count(y, probabilities, z, num_groups)) | from_scores(
         y, probabilities, z, num_groups
     )
@@ -79,19 +69,26 @@ def from_counts(counts: np.ndarray) -> dict[str, np.ndarray]:
     labelled, predicted = counts.sum(-1), counts.sum(-2)
     correct = counts.diagonal(axis1=-2, axis2=-1)
     group_sizes = labelled.sum(-1, keepdims=True)
+    present = group_sizes > 0
+    compared = present | (present.sum(-2, keepdims=True) < 2)  # with one group, the empty ones give NaN
+
+    def extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest among the groups."""
+        return values.min(-2, where=compared, initial=1), values.max(-2, where=compared, initial=0)
+
     cell_accuracy = correct / labelled
-    rates = (predicted / group_sizes)[..., positives]
-    true_positive_range = np.ptp(cell_accuracy, axis=-2)[..., positives]
-    false_positive_range = np.ptp((predicted - correct) / (group_sizes - labelled), axis=-2)[..., positives]
+    low_rate, high_rate = extremes((predicted / group_sizes)[..., positives])
+    low_hits, high_hits = extremes(cell_accuracy)
+    low_alarms, high_alarms = extremes((predicted - correct) / (group_sizes - labelled))
     return {
         "acc": correct.sum((-2, -1)) / labelled.sum((-2, -1)),
         "balanced_acc": (correct.sum(-2) / labelled.sum(-2)).mean(-1),
-        "worst_group_acc": cell_accuracy.min((-2, -1)),
-        "dp": (rates.min(-2) / rates.max(-2)).min(-1),
-        "dp_diff": np.ptp(rates, axis=-2).max(-1),
-        "eopp_diff": true_positive_range.max(-1),
-        "eo_diff": ((true_positive_range + false_positive_range) / 2).max(-1),
-        "v_acc": cell_accuracy.var((-2, -1)),
+        "worst_group_acc": low_hits.min(-1),
+        "dp": (low_rate / high_rate).min(-1),
+        "dp_diff": (high_rate - low_rate).max(-1),
+        "eopp_diff": (high_hits - low_hits)[..., positives].max(-1),
+        "eo_diff": ((high_hits - low_hits + high_alarms - low_alarms) / 2)[..., positives].max(-1),
+        "v_acc": cell_accuracy.var((-2, -1), where=compared),
     }
 
 
@@ -107,8 +104,9 @@ def from_scores(
         ranks = np.zeros(len(scores), np.intp)  # of the sorted scores; ties share one
         np.cumsum(np.diff(scores[order]) != 0, out=ranks[1:])
         aurocs.append(_pairwise_auc(ranks, (y[order] == positive).astype(np.intp), 2)[0, 1])
+        # A pair with an absent group is NaN, which `fmax` passes over.
         pairs = _pairwise_auc(ranks, z[order], num_groups)[np.triu_indices(num_groups, 1)]
-        group_aucs.append(np.maximum(pairs, 1 - pairs).max())
+        group_aucs.append(np.fmax.reduce(np.maximum(pairs, 1 - pairs)))
     return {"auroc": np.min(aurocs), "auc_fair": np.max(group_aucs)}
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from domainbed_fair.lib.errors import pick
+from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.lib.records import IN, METRIC_INDEX, OUT, Run
 from domainbed_fair.metrics import FAIRNESS_METRICS, METRICS
 
@@ -29,10 +29,18 @@ class Criterion:
     name: str = "fair"
     fairness_metric: str | None = None
 
+    def __post_init__(self) -> None:
+        if self.name not in ("fair", "acc"):
+            raise unknown("criterion", self.name, ["fair", "acc"])
+        if self.fairness_metric not in (None, *FAIRNESS_METRICS):
+            raise unknown("fairness metric", str(self.fairness_metric), FAIRNESS_METRICS)
+        if self.fairness_metric and self.name == "acc":
+            raise UserError(
+                "--fairness_metric has no effect under --criterion acc; use --metrics to show one"
+            )
+
     def metric_for(self, run: Run) -> str | None:
-        if self.fairness_metric and self.name == "fair":
-            return pick("fairness metric", self.fairness_metric, FAIRNESS_METRICS)
-        return run.header.get("fairness") if self.name == "fair" else None
+        return self.fairness_metric or run.header.get("fairness") if self.name == "fair" else None
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,12 @@ from domainbed_fair.lib import augment, devices
 from domainbed_fair.lib.batches import Batch, Rows, Unlabeled
 from domainbed_fair.lib.checkpoints import Checkpoint
 from domainbed_fair.lib.data_info import DataInfo, HParams
+from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, seed_from
 from domainbed_fair.lib.jobs import Job
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.records import FORMAT_VERSION, Record
+from domainbed_fair.lib.source import source_version
 from domainbed_fair.lib.splits import split_environment
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,8 @@ class Training:
         np.random.seed(self.seed)
         torch.manual_seed(self.seed)
         algorithm = algorithms.get_algorithm_class(self.args.algorithm)
+        if (source_version(algorithm), self.samples.fingerprint) != (job.algorithm_version, job.fingerprint):
+            raise UserError("the algorithm or the data has changed since this job was planned; launch again")
         hparams = HParams(job.hparams, self.data)
         self.algorithm = algorithm(self.data.input_shape, self.data.num_classes, len(self.sources), hparams)
         self.algorithm.to(self.device)
@@ -91,7 +95,7 @@ class Training:
     def evaluate(self) -> dict[str, Any]:
         """Every metric of every split, from one forward pass over each."""
         self.algorithm.eval()
-        values, groups = {}, self.data.num_groups
+        values, groups = {}, len(self.samples.groups)
         for name, rows in self.measured.items():
             logits = rows.map(self.algorithm.predict).cpu().double()
             if not logits.isfinite().all():
@@ -111,6 +115,11 @@ class Training:
             record[f"{name}_counts"] = counts.tolist()
         return record
 
+    @property
+    def group_names(self) -> list[str]:
+        """As the algorithm counts them."""
+        return [self.samples.groups[group] for group in self.source_groups] + ["(none)"]
+
     def _make_rows(self) -> None:
         args, samples = self.args, self.samples
         self.splits = [
@@ -125,10 +134,14 @@ class Training:
         ]
         train = np.concatenate([self.splits[env].inside for env in self.sources])
         encoding = self.dataset.fit_encoding(train)
+        # The algorithm knows only the groups that it trains on, so a target's own changes nothing.
+        counts = samples.cell_counts(train)[self.sources]
+        self.source_groups = np.flatnonzero(counts.sum((0, 1)))
+        padding = [(0, 0), (0, 0), (0, int(len(self.source_groups) < 2))]
         self.data = DataInfo(
             self.dataset.shape_under(encoding),
             self.dataset.kind(self.job.hparams),
-            samples.cell_counts(train)[self.sources],
+            np.pad(counts[..., self.source_groups], padding),
             self.steps,
             encoding,
             photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
@@ -150,11 +163,12 @@ class Training:
             self.measured[f"env{env}_out"] = self._rows(np.sort(split.outside))
 
     def _rows(self, rows: np.ndarray, stream: str | None = None) -> Rows:
-        samples, encoding = self.samples, self.data.encoding
+        """Rows with a random `stream` are for the algorithm; the others are for measuring."""
+        samples, encoding, group = self.samples, self.data.encoding, self.samples.z[rows]
+        if stream:
+            group = np.searchsorted(self.source_groups, group) % len(self.source_groups)
         domain = np.unique(samples.domain[rows], return_inverse=True)[1]
-        y, z, domains = (
-            torch.from_numpy(v).long().to(self.device) for v in (samples.y[rows], samples.z[rows], domain)
-        )
+        y, z, domains = (torch.from_numpy(v).long().to(self.device) for v in (samples.y[rows], group, domain))
         generator = torch.Generator(self.device).manual_seed(seed_from(self.seed, stream)) if stream else None
 
         @functools.cache

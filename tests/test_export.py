@@ -69,6 +69,11 @@ def test_one_row_with_gaps_and_a_new_category(model):
     assert domainbed_fair.load_model(model).predict(row).loc["her", "prediction"] == "1"
 
 
+def test_a_row_of_missing_values_keeps_its_place(model, tmp_path):
+    (tmp_path / "rows.csv").write_text("x0,x1,x2,x3,kind0,kind1\n1,1,1,1,a,a\nNA,NA,NA,NA,?,?\n2,2,2,2,b,b\n")
+    assert len(domainbed_fair.load_model(model).predict(tmp_path / "rows.csv")) == 3
+
+
 def test_predict_refuses_what_it_cannot_score(table, model, tmp_path):
     frame, flags = pd.read_csv(table), ["--output", tmp_path / "out.csv"]
     assert "lacks the model's columns 'x2'" in refusal(
@@ -121,12 +126,17 @@ def test_the_api_with_a_dataframe_and_a_class_of_the_moment(tmp_path):
         def objective(self, batch):
             return {"loss": super().objective(batch)["loss"] / 2}
 
-    frame = synthetic.biased_frame(400)
+    frame = synthetic.biased_frame(400).assign(band=lambda frame: pd.cut(frame["x3"], 3))
     data = domainbed_fair.from_dataframe(
         frame, label="label", sensitive="group", domain="site", name="clinic"
     )
     records = domainbed_fair.train(
-        data, Halved, output_dir=tmp_path / "one", test_envs="s1", steps=3, hparams={"lr": 0.01}
+        data,
+        Halved,
+        output_dir=tmp_path / "one",
+        test_envs="s1",
+        steps=3,
+        hparams={"batch_size": np.int64(8)},
     )
     assert records["step"].tolist() == [0, 2] and records["loss"][0] < 0.4
     results = domainbed_fair.sweep(

@@ -122,10 +122,10 @@ def test_gaussian_divergence():
     assert losses.gaussian_divergence(a, b) == close((kl(p, q) + kl(q, p)).mean() / 2, rel=1e-5)
 
 
-def test_between_group_variance_is_total_less_within():
+def test_between_group_variance_is_total_less_within_less_chance():
     codes, groups = torch.randn(50, 3), torch.randint(2, (50,))
     within = sum((groups == g).float().mean() * codes[groups == g].var(0, correction=0) for g in (0, 1))
-    expected = (codes.var(0, correction=0) - within).mean()
+    expected = (codes.var(0, correction=0) * (1 - 1 / 49) - within).mean()
     assert losses.between_group_variance(codes, groups, 3) == close(expected, abs=1e-6)
 
 

@@ -66,8 +66,8 @@ def test_neither_row_order_nor_group_names_matter(seed):
     assert metrics.evaluate(y[order], probabilities[order], renamed[order]) == pytest.approx(expected)
 
 
-def evaluate(y, scores, z, **options):
-    return metrics.evaluate(y, np.c_[1 - np.array(scores), scores], z, **options)
+def evaluate(y, scores, z):
+    return metrics.evaluate(y, np.c_[1 - np.array(scores), scores], z)
 
 
 def test_nobody_predicted_positive():
@@ -101,10 +101,19 @@ def test_an_empty_cell_is_undefined_only_where_it_is_needed():
     assert (found["dp"], found["dp_diff"], found["auc_fair"]) == (0, 0.5, 0.5)
 
 
-@pytest.mark.parametrize(("z", "num_groups"), [([0, 0, 0, 0], None), ([0, 0, 1, 1], 3)])
-def test_a_missing_group_leaves_fairness_undefined(z, num_groups):
-    found = evaluate([0, 1, 0, 1], [0.1, 0.9, 0.2, 0.8], z, num_groups=num_groups)
+def test_one_group_leaves_fairness_undefined():
+    found = evaluate([0, 1, 0, 1], [0.1, 0.9, 0.2, 0.8], [0, 0, 0, 0])
     assert {name for name, value in found.items() if value is None} == set(metrics.FAIRNESS_METRICS)
+
+
+def test_a_group_with_no_rows_is_not_compared():
+    y, probabilities, z = random_case(0, 2, 2)
+    found = metrics.from_counts(metrics.count(y, probabilities, 2 * z, 4)) | metrics.from_scores(
+        y, probabilities, 2 * z, 4
+    )
+    assert {name: float(value) for name, value in found.items()} == pytest.approx(
+        metrics.evaluate(y, probabilities, z)
+    )
 
 
 def test_one_class():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import prepared, trained, write_table
+from helpers import prepared, trained, validation, weights, write_table
 
 from domainbed_fair import networks
 from domainbed_fair.lib import inputs, synthetic
@@ -71,6 +71,18 @@ def test_large_tables_are_expanded_for_each_batch_to_the_same_inputs(table, monk
     dense = prepared(table, "ERM").train.inputs(torch.arange(50))
     monkeypatch.setattr(inputs, "DENSE_TABLE_BYTES", 0)
     assert torch.equal(prepared(table, "ERM").train.inputs(torch.arange(50)), dense)
+
+
+def test_a_group_that_only_the_target_has_changes_no_weight_and_no_validation_score(table, tmp_path):
+    frame = synthetic.biased_frame(4000)
+    frame.loc[:400:4, "group"] = "a third"
+    before, after = (
+        trained(path, "FEDORA", 30, pretrain_steps=5) for path in (table, write_table(frame, tmp_path))
+    )
+    assert torch.equal(weights(before.algorithm), weights(after.algorithm))
+    assert (
+        validation(before, "dp") == validation(after, "dp") and len(after.records[-1]["env0_in_counts"]) == 3
+    )
 
 
 def test_a_targets_new_category_and_missing_values(tmp_path):

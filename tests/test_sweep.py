@@ -7,9 +7,11 @@ import pytest
 from helpers import ROLES, comparable_records, launch, refusal, run, succeed
 
 from domainbed_fair import command_launchers
+from domainbed_fair.algorithms import get_algorithm_class
 from domainbed_fair.lib import machine
 from domainbed_fair.lib.job_folders import JobFolder
 from domainbed_fair.lib.slurm import bundles
+from domainbed_fair.lib.source import source_version
 
 FAULTY = """
 import errno, os, signal
@@ -73,6 +75,7 @@ class IRM(Algorithm):
         (["--hparams", {"irm_lambda": 1}], "unknown hyperparameter 'irm_lambda'"),
         (["--hparams", {"lr": "fast"}], "lr must be a number"),
         (["--hparams", {"batch_size": 0}], "at least 1"),
+        (["--hparams", {"mlp_dropout": 20}], "must be below 1"),
         (["--hparams", "{lr: 1}"], "must be JSON"),
         (["--algorithms", "FEDORA", "--hparams", {"fair_gap": "poled"}], "the nearest is 'pooled'"),
         (["--test_envs", "privat"], "the nearest is 'private'"),
@@ -235,6 +238,44 @@ def test_a_class_written_for_domainbed_and_edits_to_it(table, tmp_path):
     succeed("export", "--input_dir", folder, "--algorithm", "IRM", "--test_env", 0, "--output", model)
     assert "needs its own class" in refusal("predict", "--model", model, *flags)
     assert "4,000 predictions" in succeed("predict", "--model", model, *flags, "--algorithm", f"{plugin}:IRM")
+
+
+def test_an_edit_during_a_sweep_never_passes_for_the_planned_version(table, tmp_path):
+    (tmp_path / "edits.py").write_text(
+        "from pathlib import Path\nfrom domainbed_fair.algorithms import ERM\nclass Edits(ERM):\n"
+        "    def build(self, data):\n"
+        "        Path(__file__).write_text(Path(__file__).read_text() + '        1\\n')\n"
+    )
+    outcome = run(
+        *launch(table, tmp_path / "out", "--algorithms", f"{tmp_path}/edits.py:Edits", "--workers", 1)
+    )
+    assert outcome.err.count("has changed since this job was planned") == 3
+
+
+def test_the_version_covers_a_helper_file(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import my_helper\nfrom domainbed_fair.algorithms import ERM\nclass Mine(ERM):\n"
+        "    build = my_helper.build\n"
+    )
+    versions = set()
+    for body in "pass", "return":
+        (tmp_path / "my_helper.py").write_text(f"def build(self, data):\n    {body}\n")
+        (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text() + "\n")  # so that it loads again
+        versions.add(source_version(get_algorithm_class(f"{tmp_path}/mine.py:Mine")))
+    assert len(versions) == 2
+
+
+def test_jobs_that_never_started_are_listed_by_a_pack_until_they_are_deleted(table, tmp_path):
+    succeed(*launch(table, tmp_path))
+    assert "4 jobs have not finished" in succeed(
+        *launch(table, tmp_path, "--n_trials", 2, "--command_launcher", "builtins:len")
+    )
+    for expected in True, False:
+        succeed("sweep", "pack", "--output_dir", tmp_path)
+        assert (
+            "4 unfinished" in succeed("collect_results", "--input_dir", tmp_path / "packed.jsonl.xz")
+        ) == expected
+        succeed("sweep", "delete_incomplete", "--output_dir", tmp_path)
 
 
 def test_a_users_launcher_gets_commands_that_survive_a_shell(table, tmp_path):

@@ -53,6 +53,7 @@ VARIANTS = {
     "header twice": lambda f: (f[:60].to_csv(index=False) + f[60:].to_csv(index=False)).encode(),
     "other order": lambda f: f.iloc[:, ::-1].to_csv(index=False).encode(),
     "money": lambda f: f.assign(pay=f["pay"].map("${:,.2f}".format)).to_csv(index=False).encode(),
+    "spaces before quotes": lambda f: f.to_csv(index=False).replace(",m,", ', "m",').encode(),
     "final stops": lambda f: f.assign(group=f["group"].mask(f.index < 9, f["group"] + ".")).to_csv().encode(),
     "full width": lambda f: f.to_csv(index=False).replace("1", "１", 40).replace(",m,", ",ｍ,", 5).encode(),
     "spreadsheet errors": lambda f: f.to_csv(index=False, na_rep="#DIV/0!").encode(),
@@ -69,7 +70,7 @@ def test_variants_equal_the_clean_file(frame, tmp_path, variant):
 
 def test_other_formats_equal_the_csv(frame, tmp_path):
     clean = write_table(frame, tmp_path)
-    frame.astype({"kind1": "category"}).to_parquet(tmp_path / "a.parquet")
+    frame.astype({"kind1": "category"}).set_axis(np.arange(120) ** 2).to_parquet(tmp_path / "a.parquet")
     frame.to_excel(tmp_path / "a.xlsx", index=False, startrow=2)
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(clean.read_bytes()))
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
@@ -102,6 +103,36 @@ def test_an_ambiguous_number_is_asked_about(tmp_path):
     with pytest.raises(UserError, match=r"'1.234' in column 'n'.*--decimal"):
         read(path)
     assert read(path, decimal=",").x[:, 0].tolist() == [1234, 950]
+
+
+@pytest.mark.parametrize(("rows", "value"), [(600, "≤50"), (4, "°C"), (300, "é")])
+def test_utf_8_is_never_taken_for_something_else(tmp_path, rows, value):
+    assert (
+        value
+        in read(
+            write_table(synthetic.biased_frame(rows * 4).assign(group=[value, "b"] * rows * 2), tmp_path)
+        ).groups
+    )
+
+
+def test_one_column_of_lists_does_not_set_the_decimal_mark(frame, tmp_path):
+    with pytest.raises(UserError, match="'74,474' in column 'pay'"):
+        read(write_table(frame[["label", "group", "site"]].assign(pay="74,474", answers="1,2"), tmp_path))
+
+
+@pytest.mark.parametrize(
+    "texts", [["5'9", "6'2", "5'11"], ["low", "high"] * 99 + [str(n) for n in range(30)]]
+)
+def test_what_only_looks_like_numbers_is_not(texts):
+    assert cells.as_numbers(pa.chunked_array([texts]), "c", ".") is None
+
+
+def test_two_sheets_with_the_columns_are_refused(frame, tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as workbook:
+        for year in "2023", "2024":
+            frame.to_excel(workbook, sheet_name=year)
+    with pytest.raises(UserError, match="2023, 2024"):
+        read(tmp_path / "a.xlsx", label="label=1")
 
 
 def test_it_says_what_it_understood(frame, tmp_path):

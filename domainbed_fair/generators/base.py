@@ -15,7 +15,7 @@ from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.checkpoints import Checkpoint
 from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import ByKind, declared_hparams
-from domainbed_fair.lib.hashing import digest, seed_from
+from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.optimization import adam
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.source import source_version
@@ -32,7 +32,7 @@ class FirstStage(nn.Module):
     """A model that an algorithm trains before its classifier, and then leaves frozen."""
 
     HPARAMS: ClassVar[dict[str, Any]] = {
-        "pretrain_steps": ByKind(table=1000, small_image=2500, image=30_000),
+        "pretrain_steps": ByKind(table=1000, small_image=1500, image=30_000),
         "pretrain_batch_size": ByKind(table=128, small_image=32, image=8),
         "pretrain_lr": ByKind(table=2e-3, small_image=2e-3, image=2e-4),
     }
@@ -70,8 +70,10 @@ class FirstStage(nn.Module):
         """Take the weights from the cache, training them first if need be. No random stream moves."""
         labels = (getattr(train, name).cpu().numpy() for name in self.READS)
         # The seed leaves the source out, so that an edit which changes no computation changes no result.
-        seed = digest(type(self).__name__, dict(self.hparams), train.x_digest(), *labels)
-        key = digest(seed, source_version(type(self)), self.data.bfloat16, train.device.type)
+        seed = digest(type(self).__name__, without_paths(self.hparams), train.x_digest(), *labels)
+        key = digest(
+            seed, source_version(type(self)), self.data.num_classes, self.data.bfloat16, train.device.type
+        )
         entry = cached("first_stages", key, lambda folder: self._build(train, seed, folder))
         self.load_state_dict(safetensors.torch.load_file(entry / "weights.safetensors"))
         self.report = orjson.loads((entry / "report.json").read_bytes())

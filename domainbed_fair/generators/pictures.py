@@ -11,7 +11,6 @@ from domainbed_fair.generators.reader import balanced_cells
 from domainbed_fair.generators.transformation import StyleTransformation
 from domainbed_fair.lib.batches import Batch, Rows
 from domainbed_fair.lib.files import replacing
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.reporting.escaping import write_csv
 
 CELL = 84  # pixels
@@ -23,7 +22,7 @@ def transformation_of(algorithm: nn.Module) -> StyleTransformation | None:
 
 @torch.no_grad()
 def save_samples(
-    algorithm: nn.Module, train: Rows, samples: Samples, folder: Path, count: int = 8
+    algorithm: nn.Module, train: Rows, groups: Sequence[str], folder: Path, count: int = 8
 ) -> Path | None:
     """The paper's Figure 3, or its counterpart for a table. Nothing, if the algorithm has no T."""
     model = transformation_of(algorithm)
@@ -37,7 +36,7 @@ def save_samples(
         values = {name: model.data.encoding.decode(x.cpu().numpy()) for name, (x, _) in versions.items()}
         columns = list(values["original"])[:30]
         rows = [
-            [row + 1, name, samples.groups[int(z[row])], *(values[name][column][row] for column in columns)]
+            [row + 1, name, groups[int(z[row])], *(values[name][column][row] for column in columns)]
             for row in range(count)
             for name, (_, z) in versions.items()
         ]

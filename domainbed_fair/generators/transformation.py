@@ -9,6 +9,7 @@ Nothing in the paper's Eq. 10 keeps the group out of c and s, or the domain out 
 - s must tell the domain, as a tells the group, and both are pulled towards the N(0, I) they are drawn from.
 - c has the same mean in all groups, and m in all domains.
 - The decoders are told which group or domain a code stands for, and must rebuild an input from that alone.
+- An input's reconstruction weighs more than its codes', which are most easily rebuilt by being constant.
 - Training rows are drawn evenly from the (domain, class, group) cells, so none stands in for another.
 """
 
@@ -72,15 +73,16 @@ class StyleTransformation(Generator):
     """The outer level alone: a sample has a new style and keeps its group."""
 
     HPARAMS = {
-        "t_recon": ByKind(table=30.0, small_image=10.0, image=10.0),  # β₁
+        "t_recon": 10.0,  # β₁
         "t_factor": 1.0,  # β₂
         "t_sensitive": 1.0,  # β₃
         "t_adversarial": 1.0,  # β₄
         "t_anchor": 1.0,
         "t_label": ByKind(table=30.0, small_image=1.0, image=1.0),  # of keeping the label, among the anchors
         "t_leak": ByKind(
-            table=10.0, small_image=100.0, image=30.0
+            table=10.0, small_image=400.0, image=30.0
         ),  # of the groups' means in c and the domains' in m, among the anchors
+        "t_rebuild": 30.0,  # of the input's reconstruction, beyond β₁: keeps the codes from collapsing
         "t_code_size": 2,  # of a and of s
     }
 
@@ -148,6 +150,7 @@ class StyleTransformation(Generator):
             judge_loss = judge_loss + reading.loss(real)
             loss = loss + self.anchor * (
                 self.broken_promises(fake, reading.y.detach().repeat(2, 1))
+                + self.hparams["t_rebuild"] * errors.mean()
                 + F.cross_entropy(self.style.head(style), real.domain)
                 + self.style.prior_loss(style, styles)
                 + self.hparams["t_leak"]

@@ -13,7 +13,7 @@ from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.data_info import DataInfo, HParams
 from domainbed_fair.lib.devices import resolve_device, uses_bfloat16
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.hashing import digest, file_digest
+from domainbed_fair.lib.hashing import digest, without_paths
 from domainbed_fair.lib.inputs import image_inputs
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.samples import Column, Samples
@@ -44,15 +44,9 @@ def feature_columns(count: int) -> tuple[Column, ...]:
 
 
 def embedded(samples: Samples, hparams: Mapping[str, Any]) -> Samples:
-    device, name, weights = (
-        resolve_device("auto"),
-        networks.backbone_name(hparams),
-        hparams["backbone_weights"],
-    )
+    device, name = resolve_device("auto"), networks.backbone_name(hparams)
     bfloat16 = uses_bfloat16(hparams["precision"], device)
-    identity = digest(
-        samples.fingerprint, name, file_digest(Path(weights)) if Path(weights).is_file() else weights
-    )
+    identity = digest(samples.fingerprint, name, without_paths(hparams)["backbone_weights"])
 
     def build(folder: Path) -> None:
         np.save(folder / "features.npy", embed(frozen_backbone(hparams, bfloat16), samples.x, device))

@@ -2,19 +2,20 @@
 
 import dataclasses
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from domainbed_fair.lib import devices
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.job_args import Arguments, JobArgs
 from domainbed_fair.lib.jobs import Job, plan_job
 from domainbed_fair.lib.models import Model
 from domainbed_fair.lib.samples import environment_index
 from domainbed_fair.lib.summaries import checkpoint_line
-from domainbed_fair.model_selection import Criterion, Selected, select
+from domainbed_fair.model_selection import RULES, Criterion, Selected, select
 from domainbed_fair.reporting.results import find_row
 from domainbed_fair.training import Training
 
@@ -59,13 +60,18 @@ def export_model(args: ExportArgs) -> None:
         Model.of(training).save(output)
         records.close()
     log.info("%s", checkpoint_line(record))
-    measured, recorded = record[f"env{choice.env}_in_acc"], choice.value("acc")
-    if not args.all_domains and not math.isclose(measured, recorded):
+    if args.all_domains:
+        if training.job.algorithm_version != run.header["algorithm_version"]:
+            log.warning(
+                "Warning: %s's code has changed since the sweep, and today's trained this model.",
+                run.algorithm,
+            )
+    elif record[f"env{choice.env}_in_counts"] != np.asarray(choice.test_counts).tolist():
         log.warning(
             "Warning: the replay's test accuracy is %.4f and the record's %.4f, as the hardware or the code "
             "differs. The file holds the metrics of the model that is in it.",
-            measured,
-            recorded,
+            record[f"env{choice.env}_in_acc"],
+            choice.value("acc"),
         )
 
 
@@ -74,10 +80,15 @@ def _choose(args: ExportArgs) -> Selected:
     runs = experiment.rows[label]
     if runs[0].counts is None:
         raise UserError("these records were written by DomainBed, so their jobs cannot be replayed")
+    if "@" in label.partition(" ")[0] and not args.plugin:
+        raise UserError(f"{label} is an earlier version of the algorithm; give its code as --plugin")
     trial = min(run.args["trial_seed"] for run in runs) if args.trial_seed is None else args.trial_seed
     runs = [run for run in runs if run.args["trial_seed"] == trial]
     if args.test_env is not None:
-        env, rule = environment_index(args.test_env, tuple(experiment.environments)), args.selection
+        env, rule = (
+            environment_index(args.test_env, tuple(experiment.environments)),
+            pick("selection", args.selection, RULES),
+        )
     elif args.all_domains:
         env, rule = (
             min((run.args["test_envs"] for run in runs), key=lambda envs: (len(envs), envs), default=[0])[0],

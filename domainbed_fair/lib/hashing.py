@@ -1,5 +1,6 @@
 """Stable digests, for identities, fingerprints and seeds."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,12 @@ def digest(*parts: Any) -> str:
 
 def seed_from(*parts: Any) -> int:
     return int(digest(*parts)[:8], 16) >> 1
+
+
+def without_paths(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A file of backbone weights counts by what it holds, not by where it lies."""
+    weights = Path(hparams.get("backbone_weights", ""))
+    return {**hparams, "backbone_weights": file_digest(weights)} if weights.is_file() else dict(hparams)
 
 
 def file_digest(path: Path) -> str:

@@ -130,5 +130,5 @@ class LaunchOptions(Arguments):
 
 def _hashable(value: Any) -> Any:
     if isinstance(value, dict):
-        return json.dumps(value)
+        return json.dumps(value, default=lambda number: number.item())  # NumPy's
     return tuple(value) if isinstance(value, list) else str(value) if isinstance(value, Path) else value

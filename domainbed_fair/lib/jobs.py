@@ -15,7 +15,7 @@ from domainbed_fair.lib import plugins
 from domainbed_fair.lib.data_info import DataInfo
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.lib.hashing import digest, file_digest, seed_from
+from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs
 from domainbed_fair.lib.job_folders import JobFolder
 from domainbed_fair.lib.samples import environment_index
@@ -146,9 +146,8 @@ class Pairing:
                 hparams_registry.draw(self.algorithm, self.dataset_class, seed, self.overrides),
                 self.args,
             )
-            weights = Path(hparams.get("backbone_weights", ""))
             identity = digest(
-                hparams | ({"backbone_weights": file_digest(weights)} if weights.is_file() else {}),
+                without_paths(hparams),
                 sorted(self.overrides),
                 [self.algorithm.__name__, self.version, self.samples.fingerprint],
                 [

@@ -83,6 +83,9 @@ class Predictor(Model):
             paths = table.columns[table.find(self._image_column)].to_pylist()
             return self._of_images([images.Source(tables.image_path(folder, path or "")) for path in paths])
         encoding, values, columns = self.data.encoding, [], []
+        table.repeated -= {
+            name for name in table.repeated if f"{name} (2)" in encoding.names
+        }  # as in training
         needed = [name for name in encoding.names if name != tables.SENSITIVE_INPUT]
         if absent := [name for name in needed if not table.has(name)]:
             raise UserError(f"the input lacks the model's columns {', '.join(map(repr, absent))}")
@@ -93,6 +96,8 @@ class Predictor(Model):
                 )
             )
             columns.append(Column(numeric.name))
+            if missing := np.isnan(np.asarray(values[-1])).sum():
+                log.info("%r lacks a number in %d rows, which get the training median", numeric.name, missing)
         for categorical in encoding.categorical:
             found = (
                 self._groups(table)

@@ -138,7 +138,7 @@ def find_sweeps(input_dir: str | Path) -> list[Sweep]:
         raise UserError(f"there is no folder {root}")
     if root.is_file():
         plan, runs = read_pack(root)
-        return [Sweep(root.resolve().parent.name, runs, [], plan)]
+        return [_read_jobs(Sweep(root.resolve().parent.name, runs, [], plan), [])]
     sweeps = [read_sweep(folder, name) for folder, name in _sweep_folders(root, root.resolve().name)]
     if (root / job_folders.RESULTS).exists():
         sweeps.insert(0, _read_jobs(Sweep(root.resolve().name, [], [], Plan()), [root]))
@@ -168,11 +168,8 @@ def write_pack(folder: Path) -> tuple[Path, int]:
     sweep = read_sweep(folder, folder.name) if folder.is_dir() else None
     if not sweep or not sweep.runs:
         raise UserError(f"there is no finished job in {folder}")
-    heading = {
-        "format": FORMAT_VERSION,
-        "plan": sweep.plan.portable(),
-        "jobs": [run.id for run in sweep.runs],
-    }
+    finished = [run.id for run in sweep.runs]
+    heading = {"format": FORMAT_VERSION, "plan": sweep.plan.portable(set(finished)), "jobs": finished}
     with replacing(folder / PACK) as scratch, lzma.open(scratch, "wb") as file:
         file.write(orjson.dumps(heading, option=orjson.OPT_APPEND_NEWLINE))
         for run in sweep.runs:

@@ -31,6 +31,8 @@ def run_job(job: Job, wait: bool = False, quiet: bool = False) -> None:
             folder.begin(job.description)
             if folder.is_done:
                 log.info("This job has finished already; its records are in %s", folder.path)
+                if not job.args.skip_model_save and not (folder.path / "model.safetensors").exists():
+                    log.warning("It kept no model. `domainbed-fair export` makes one from the records.")
                 return
             with _logging_to(folder.path / job_folders.LOG, quiet):
                 _train(job, folder.path)
@@ -63,7 +65,7 @@ def _train(job: Job, folder: Path) -> None:
     if not job.args.skip_model_save:
         models.Model.of(training).save(folder / "model.safetensors")
     if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
-        pictures.save_samples(training.algorithm, training.train, training.samples, folder)
+        pictures.save_samples(training.algorithm, training.train, training.group_names, folder)
     checkpoint.remove()
 
 

@@ -14,7 +14,7 @@ from domainbed_fair.lib.hashing import digest
 def source_version(cls: type) -> str:
     """Covers the class, its parents, and the functions, classes and constants that they name, in turn.
 
-    Only this package and the packages that define the class and its mixins are followed, not libraries.
+    This package, those that define the class, and the user's own files are followed; libraries are not.
     """
     return _version(cls)
 
@@ -27,12 +27,16 @@ def _version(cls: type) -> str:
     waiting = [(parent.__module__, parent.__qualname__) for parent in cls.__mro__]
     while waiting:
         place = module, name = waiting.pop()
-        if place in seen or module.partition(".")[0] not in packages:
+        if place in seen or not (module.partition(".")[0] in packages or _is_local(module)):
             continue
         seen.add(place)
         if found := _definitions(module).get(name):
             texts.add(found[0])
             waiting += [_home(module, reference) for reference in found[1]]
+        elif isinstance(
+            value := getattr(sys.modules.get(module), name, None), int | float
+        ):  # an imported one
+            texts.add(f"{name} = {value}")
     for parent in cls.__mro__:
         if _package(parent) in packages and parent.__qualname__ not in _definitions(parent.__module__):
             texts.update(_method_sources(parent))
@@ -46,6 +50,12 @@ def forget_sources() -> None:
 
 def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
+
+
+def _is_local(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    installed = module.partition(".")[0] in (*sys.stdlib_module_names, "torch") or "-packages" in path
+    return path.endswith(".py") and not installed
 
 
 def _home(module: str, reference: tuple[str, ...]) -> tuple[str, str]:

@@ -1,8 +1,10 @@
 """The list of jobs that launches have asked of a folder, and how far they are. It loads in no time."""
 
+import contextlib
 import lzma
 import os
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,28 +33,31 @@ class Plan:
         except (FileNotFoundError, ValueError, TypeError):
             return cls()
 
-    def merge_into(self, folder: Path) -> None:
-        """Add this launch to the earlier ones, less their jobs for an algorithm that has changed since."""
+    @classmethod
+    @contextlib.contextmanager
+    def editing(cls, folder: Path) -> Iterator["Plan"]:
         import filelock  # slow to import, and reading a plan never needs it
 
         folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / ".plan.lock"):
-            earlier = Plan.read(folder)
-            changed = {
-                name for name, version in self.versions.items() if earlier.versions.get(name) != version
-            }
-            merged = Plan(
-                {name: job for name, job in earlier.jobs.items() if job["algorithm"] not in changed}
-                | self.jobs,
-                earlier.versions | self.versions,
-                self.skipped + [skip for skip in earlier.skipped if skip not in self.skipped],
-                time.time(),
-            )
-            write_atomically(folder / PLAN, orjson.dumps(merged))
+            plan = cls.read(folder)
+            yield plan
+            write_atomically(folder / PLAN, orjson.dumps(plan))
 
-    def portable(self) -> dict[str, Any]:
-        """What a pack keeps."""
-        return {"versions": self.versions, "skipped": self.skipped}
+    def add(self, launch: "Plan") -> None:
+        """Earlier launches' jobs stay, but not those of an algorithm that has changed since."""
+        changed = {name for name, version in launch.versions.items() if self.versions.get(name) != version}
+        self.jobs = {
+            name: job for name, job in self.jobs.items() if job["algorithm"] not in changed
+        } | launch.jobs
+        self.versions |= launch.versions
+        self.skipped += [skip for skip in launch.skipped if skip not in self.skipped]
+        self.launched = time.time()
+
+    def portable(self, finished: set[str]) -> dict[str, Any]:
+        """What a pack keeps. With the unfinished jobs, a pack of half a sweep does not look whole."""
+        jobs = {name: job for name, job in self.jobs.items() if job["id"] not in finished}
+        return {"jobs": jobs, "versions": self.versions, "skipped": self.skipped}
 
 
 @dataclass
@@ -110,6 +115,28 @@ def status_of(folder: Path) -> Status:
         pace = (max(finish_times) - plan.launched) / len(finish_times)
         status.seconds_left = pace * (status.waiting + len(status.running) / 2)
     return status
+
+
+def incomplete_jobs(folder: Path, chosen: Callable[[dict[str, Any]], bool]) -> list[JobFolder]:
+    """The chosen jobs that are neither finished nor running, whether they have begun or are only planned."""
+    begun = {
+        path.name: JobFolder(path).description for path in folder.iterdir() if not (path / DONE).exists()
+    }
+    described = Plan.read(folder).jobs | {name: job for name, job in begun.items() if job}
+    packed = packed_ids(folder)
+    jobs = (
+        JobFolder(folder / name) for name, job in described.items() if chosen(job) and job["id"] not in packed
+    )
+    return [job for job in jobs if not job.is_done and not job.is_running]
+
+
+def delete_jobs(folder: Path, jobs: list[JobFolder]) -> int:
+    """Remove their files, and their places in the plan."""
+    deleted = {job.path.name for job in jobs if not job.path.exists() or job.delete_if_incomplete()}
+    if deleted and (folder / PLAN).exists():
+        with Plan.editing(folder) as plan:
+            plan.jobs = {name: job for name, job in plan.jobs.items() if name not in deleted}
+    return len(deleted)
 
 
 def _modified(path: str) -> float | None:

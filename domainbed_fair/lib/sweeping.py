@@ -41,7 +41,8 @@ class PlannedSweep:
         if launcher is command_launchers.dummy:
             launcher(jobs, options)
             return []
-        self.plan.merge_into(self.folder)
+        with Plan.editing(self.folder) as plan:
+            plan.add(self.plan)
         for job in jobs:
             job.folder.forget_failure()
         reasons = launcher(jobs, options) if jobs else {}

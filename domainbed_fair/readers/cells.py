@@ -21,7 +21,9 @@ _NUMBER = {
     ".": _SIGN + r"(([1-9]\d{0,2}(,\d{2})*(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$",
     ",": _SIGN + r"(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?$",
 }
-_DECORATION = r"[\s'’$€£¥%]|^(USD|EUR|GBP)|(USD|EUR|GBP)$|^#DIV/0!$"
+_DECORATION = r"""^[\s"]+|[\s"]+$|\s*([$€£¥%]|\b(USD|EUR|GBP)\b)\s*|^#DIV/0!$"""
+_USUAL_MARK = {",": ".", ";": ","}  # by delimiter
+_COMMON_MISSING = pa.array(["", "NA", "N/A", "?", "null", "NULL", "-", "#N/A"])
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}\.?[- ]{_MONTH}[- ,]+\d{{2,4}}"
@@ -42,7 +44,7 @@ class Categories:
 def tidy(text: str) -> str:
     """Without stray spaces, invisible characters, or full-width forms of letters."""
     visible = re.sub(r"[\x00-\x08\x0e-\x1f\u200b\ufeff]", "", unicodedata.normalize("NFKC", text))
-    return " ".join(visible.split())
+    return re.sub(r'^"(.*)"$', r"\1", " ".join(visible.split()))  # a reader keeps quotes that follow a space
 
 
 def as_categories(column: pa.ChunkedArray) -> Categories:
@@ -67,15 +69,8 @@ def as_numbers(column: pa.ChunkedArray, name: str, decimal: str, required: bool 
     """
     if pa.types.is_temporal(column.type):
         column = column.cast(pa.string())
-    plain = column
-    if decimal == "," and pa.types.is_string(column.type):
-        plain = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
-    try:
-        if not pa.types.is_boolean(column.type):
-            pc.cast(plain[:100], pa.float64(), safe=False)  # fails at once for most text
-            return _finite(pc.cast(plain, pa.float64(), safe=False).to_numpy())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        pass
+    if (values := _plain_numbers(column, decimal)) is not None:
+        return _finite(values)
 
     spellings, positions = _distinct(column)
     bare = _undecorated(spellings)
@@ -87,6 +82,7 @@ def as_numbers(column: pa.ChunkedArray, name: str, decimal: str, required: bool 
     parsed = readable[decimal]
     words = {category_key(tidy(word)) for word in spellings.filter(~has_digits).to_pylist()} - MISSING
     many = parsed.sum() > 10
+    words_are_values = len(words) > 3 * many or (len(words) > 1 and parsed[positions].mean() < 0.5)
     unreadable = has_digits & ~parsed
     if unreadable.any() and (required or (many and unreadable[positions].mean() < 0.1)):
         row = int(unreadable[positions].argmax())
@@ -96,7 +92,7 @@ def as_numbers(column: pa.ChunkedArray, name: str, decimal: str, required: bool 
         )
     if required and words and not parsed.any():
         raise UserError(f"column {name!r} must hold numbers, not {min(words)!r}")
-    if not required and (unreadable.any() or not parsed.any() or len(words) > 3 * many):
+    if not required and (unreadable.any() or not parsed.any() or words_are_values):
         return None
     digits = pc.replace_substring(bare.filter(parsed), "," if decimal == "." else ".", "")
     values = np.full(len(spellings), np.nan)
@@ -114,19 +110,39 @@ def decimal_mark(columns: dict[str, pa.ChunkedArray], delimiter: str) -> str:
         if ((point | comma) == _matches(bare, r"\d")).all():
             votes["."] += (point & ~comma).any()
             votes[","] += (comma & ~point).any()
-            unusual = {",": None, ";": r"[.,]"}.get(delimiter, ",")
-            if unusual and (either := point & comma & _matches(bare, unusual)).any():
+            either = point & comma & _matches(bare, r"[.,]" if delimiter == ";" else ",")
+            if either.any() and (point == comma).all():
                 doubtful.append((name, bare.filter(either)[0].as_py()))
-    if doubtful and not any(votes.values()):
+    mark = "," if votes[","] > votes["."] else "."
+    # One column alone, which may hold days or lists, does not overrule what is usual with this delimiter.
+    enough = 2 if mark != _USUAL_MARK.get(delimiter, mark) else int(delimiter != ",")
+    if doubtful and votes[mark] < enough:
         name, value = doubtful[0]
         raise UserError(
             f"{value!r} in column {name!r} could be a fraction or thousands; say which with --decimal . or ,"
         )
-    return "," if votes[","] > votes["."] else "."
+    return mark
 
 
 def are_dates(names: tuple[str, ...]) -> bool:
     return bool(names) and all(_DATE.fullmatch(name) for name in names[:200])
+
+
+def _plain_numbers(column: pa.ChunkedArray, decimal: str) -> np.ndarray | None:
+    """The quick way, for the columns that need no pattern matched."""
+    if pa.types.is_boolean(column.type):
+        return None
+    try:
+        for part in column[:100], column:  # the first fails at once for most text
+            if pa.types.is_string(part.type):
+                part = pc.ascii_trim_whitespace(part)
+                part = pc.if_else(pc.is_in(part, _COMMON_MISSING), None, part)
+                if decimal == ",":
+                    part = pc.replace_substring(pc.replace_substring(part, ".", "?"), ",", ".")
+            numbers = pc.cast(part, pa.float64(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    return numbers.to_numpy()
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
@@ -137,7 +153,7 @@ def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
 
 def _undecorated(texts: pa.Array) -> pa.Array:
     bare = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _DECORATION, "")
-    bare = pc.replace_substring(bare, "−", "-")
+    bare = pc.replace_substring_regex(pc.replace_substring(bare, "−", "-"), r"[ '’](\d{3})\b", r"\1")
     return pc.replace_substring_regex(bare, r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2")  # accountants' negatives
 
 

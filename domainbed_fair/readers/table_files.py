@@ -38,12 +38,9 @@ class Table:
 
     @classmethod
     def from_frame(cls, frame: Any) -> "Table":
-        """From a pandas DataFrame. A column of mixed types is taken as text."""
-        columns = [
-            pa.array(column.astype("string") if column.dtype == object else column, from_pandas=True)
-            for _, column in frame.items()
-        ]
-        return _named([str(name) for name in frame.columns], [pa.chunked_array(c) for c in columns])
+        return _named(
+            [str(name) for name in frame.columns], [_as_arrow(column) for _, column in frame.items()]
+        )
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -72,6 +69,9 @@ def read_table(path: Path, expected: Sequence[str], decimal: str | None = None) 
         with _opened(path) as (file, suffix):
             if suffix in (".parquet", ".pq"):
                 stored = pyarrow.parquet.ParquetFile(file).read()
+                stored = stored.drop_columns(
+                    [name for name in stored.column_names if name.startswith("__index_level_")]
+                )
                 return _named(stored.column_names, stored.columns)
             if suffix in WORKBOOKS:
                 return _read_workbook(file, expected)
@@ -80,6 +80,13 @@ def read_table(path: Path, expected: Sequence[str], decimal: str | None = None) 
         raise UserError(f"{path.name} cannot be read: {error}") from error
     except (pa.ArrowException, python_calamine.CalamineError) as error:
         raise UserError(f"{path.name} cannot be read: {' '.join(str(error).split())[:300]}") from error
+
+
+def _as_arrow(series: Any) -> pa.ChunkedArray:
+    """What is neither a number nor a date becomes text: mixed values, categories, intervals."""
+    if hasattr(series, "sparse"):
+        series = series.sparse.to_dense()
+    return pa.chunked_array(pa.array(series if series.dtype.kind in "biufmM" else series.astype("string")))
 
 
 @contextlib.contextmanager
@@ -131,12 +138,13 @@ def _read_delimited(file: IO[bytes], expected: Sequence[str], decimal: str | Non
         ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
-            null_values=["", "NA", "N/A", "?", "NaN", "null"],
+            null_values=[""],
             strings_can_be_null=True,
         ),
     )
     table = _without_filler(_named(header, stored.columns))
     table.decimal = decimal or cells.decimal_mark(table.columns, delimiter)
+    table.notes += ["Numbers are read with a decimal comma"] * (table.decimal == ",")
     if notes_skipped:
         table.notes.append(
             f"Skipped {len(notes_skipped)} lines of one cell, such as {notes_skipped[0][:60]!r}"
@@ -150,11 +158,13 @@ def _encoding(file: IO[bytes]) -> str:
     sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     file.seek(0)
     sample += b" " * (len(sample) % 2)  # a line of UTF-16 ends one byte short
-    known = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+    known = (
+        ["utf_16", "utf_16_le", "utf_16_be"] if sample.count(0) > len(sample) / 10 else ["utf_8", "cp1252"]
+    )
     matches = charset_normalizer.from_bytes(sample, cp_isolation=known, threshold=100)
     if not matches:
         raise UserError("the file is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return matches[0].encoding
+    return min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset).encoding
 
 
 def _read_workbook(file: IO[bytes], expected: Sequence[str]) -> Table:
@@ -170,7 +180,7 @@ def _read_workbook(file: IO[bytes], expected: Sequence[str]) -> Table:
     if not headers:
         raise UserError("the workbook is empty")
     sheet = max(headers, key=lambda name: headers[name][0])
-    fitting = [name for name, (score, _) in headers.items() if score[0] == len(set(map(plain, expected)))]
+    fitting = [name for name, (score, _) in headers.items() if score[0] == headers[sheet][0][0] > 0]
     if len(fitting) > 1:
         raise UserError(f"the sheets {', '.join(fitting)} all have the columns; save the right one by itself")
     header, *rows = ([_cell_text(cell) for cell in row] for row in sheets[sheet][-headers[sheet][1] :])
@@ -218,4 +228,6 @@ def _without_filler(table: Table) -> Table:
             blank &= pc.equal(trimmed, "").to_numpy()
             header &= pc.equal(pc.utf8_lower(trimmed), name.lower()).to_numpy()
     table.keep_rows(~(blank | header))
+    if skipped := int((blank | header).sum()):
+        table.notes.append(f"Skipped {skipped:,} rows that are blank or repeat the header")
     return table

@@ -98,10 +98,8 @@ class Results:
         if not self.has_counts:
             return ["acc"]
         labels = self.label_counts.sum((0, 1))
-        imposed = (
-            self.criterion.metric_for(self.experiment.example) if self.criterion.fairness_metric else None
-        )
-        fairness = ["dp", "auc_fair"] if imposed in (None, "dp", "auc_fair") else [str(imposed), "dp"]
+        imposed = self.criterion.fairness_metric
+        fairness = [imposed, "dp"] if imposed and imposed not in ("dp", "auc_fair") else ["dp", "auc_fair"]
         return [*fairness, "acc", *["balanced_acc"] * bool(labels.max() > 0.8 * labels.sum())]
 
     @cached_property

@@ -73,7 +73,9 @@ def legend(shown: Sequence[str], with_references: bool) -> list[str]:
         for metric in shown
     ]
     lines.append("Each column is a held-out domain. ± is the standard error over trials; n/a is undefined.")
-    lines.append("`by` is the validation metric that chose the row's hyperparameters and checkpoint.")
+    lines.append(
+        "The column 'by' is the validation metric that chose the row's hyperparameters and checkpoint."
+    )
     references = f"{MAJORITY} always predicts the sources' commonest class; {TRUE_LABELS} never errs."
     return lines + [references] * with_references
 

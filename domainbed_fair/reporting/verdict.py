@@ -16,7 +16,7 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
         if not results.has_counts:
             return accuracy
         average, worst = (formatted(mean(label, fairness, column), fairness) for column in (AVERAGE, WORST))
-        return f"{accuracy}, {title_of(fairness)} {average}" + f" and {worst} in its worst domain" * (
+        return f"{accuracy}, {title_of(fairness)} {average}" + f" ({worst} in its worst domain)" * (
             len(results.envs) > 1
         )
 

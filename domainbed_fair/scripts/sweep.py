@@ -7,8 +7,7 @@ from pathlib import Path
 
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
-from domainbed_fair.lib.job_folders import JobFolder
-from domainbed_fair.lib.sweep_plan import status_of
+from domainbed_fair.lib.sweep_plan import delete_jobs, incomplete_jobs, status_of
 from domainbed_fair.scripts import flags
 
 QUICK_START = (
@@ -97,7 +96,9 @@ def launch(args: argparse.Namespace, folder: Path) -> int:
         print(f"{len(failures):,} jobs failed. The same command tries them again.", file=sys.stderr)
         print(listing(failures), file=sys.stderr)
         return 1
-    if not sweep.unfinished():
+    if left := len(sweep.unfinished()):
+        print(f"{left:,} jobs have not finished. `sweep status` follows those that run elsewhere.")
+    else:
         print(f"All finished. Next: collect_results --input_dir {folder}")
     return 0
 
@@ -134,12 +135,11 @@ def delete_incomplete(args: argparse.Namespace, folder: Path) -> int:
             and job["trial_seed"] < (args.n_trials or sys.maxsize)
         )
 
-    jobs = [job for job in map(JobFolder, folder.iterdir()) if job.path.is_dir() and not job.is_done]
-    jobs = [job for job in jobs if job.description and chosen(job.description) and not job.is_running]
+    jobs = incomplete_jobs(folder, chosen)
     print(f"{len(jobs):,} jobs are incomplete and not running.")
     if jobs and not confirmed(args):
         return 1
-    print(f"Deleted {sum(job.delete_if_incomplete() for job in jobs):,}.")
+    print(f"Deleted {delete_jobs(folder, jobs):,}.")
     return 0
 
 
