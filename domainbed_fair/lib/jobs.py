@@ -21,6 +21,7 @@ from domainbed_fair.lib.job_folders import JobFolder
 from domainbed_fair.lib.samples import environment_index
 from domainbed_fair.lib.source import source_version
 from domainbed_fair.lib.splits import split_environment
+from domainbed_fair.metrics import FAIRNESS_METRICS
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Pairing:
     def __init__(self, args: JobArgs) -> None:
         args.check()
         self.algorithm = algorithms.get_algorithm_class(args.algorithm)
+        if self.algorithm.FAIRNESS not in (None, *FAIRNESS_METRICS):
+            raise unknown("FAIRNESS metric", str(self.algorithm.FAIRNESS), FAIRNESS_METRICS)
         self.dataset_class = datasets.dataset_class_for(args)
         self.overrides = hparams_registry.applicable(self.algorithm, self.dataset_class, args.overrides)
         self.kind = self.dataset_class.kind(self.overrides)

@@ -17,7 +17,7 @@ import numpy as np
 from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.records import Sweep
 from domainbed_fair.metrics import FAIRNESS_METRICS
-from domainbed_fair.reporting import document, figures, tables, verdict
+from domainbed_fair.reporting import document, figures, plotting, tables, verdict
 from domainbed_fair.reporting.results import Results
 from domainbed_fair.reporting.tables import Cell, Grid
 
@@ -51,7 +51,7 @@ def _section(
     fairness = next((metric for metric in shown if metric in FAIRNESS_METRICS), "dp")
     baseline = tables.baseline_of(main, baseline)
     with (
-        matplotlib.rc_context(figures.STYLE),
+        matplotlib.rc_context(plotting.STYLE),
         warnings.catch_warnings(action="ignore"),
     ):  # glyphs that a font lacks
         plots = [

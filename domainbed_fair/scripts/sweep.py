@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import shlex
 import sys
 from pathlib import Path
 
@@ -22,8 +23,10 @@ def main(argv: flags.Argv) -> int | None:
     parser, argv = make_parser(), list(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(argv)
     if args.command == "launch" and not args.datasets:
-        print(f"The quick start: python -m domainbed_fair.scripts.sweep launch {QUICK_START}")
-        args = parser.parse_args(QUICK_START.split() + argv)
+        argv.remove("launch")
+        argv = ["launch", *QUICK_START.split(), *argv]
+        print(f"The quick start: python -m domainbed_fair.scripts.sweep {shlex.join(argv)}")
+        args = parser.parse_args(argv)
     if not args.output_dir and args.datasets:
         raise UserError("give --output_dir, such as results/my_sweep")
     folder = Path(args.output_dir or "results/quickstart")
