@@ -154,7 +154,13 @@ class Rows:
             positions = torch.arange(len(self), device=self.device)
         values_at_once = 1 << 23 if self.device.type == "cuda" else 1 << 17
         rows_at_once = max(values_at_once // self.inputs(positions[:1]).numel(), 16)
-        return torch.cat([function(self.inputs(part)) for part in positions.split(rows_at_once)])
+        outputs = torch.empty(0)
+        for start in range(0, len(positions), rows_at_once):
+            part = function(self.inputs(positions[start : start + rows_at_once]))
+            if not start:  # small results that are kept between large temporaries would fragment the heap
+                outputs = part.new_empty(len(positions), *part.shape[1:])
+            outputs[start : start + rows_at_once] = part
+        return outputs
 
 
 class Partners:

@@ -1,6 +1,7 @@
 """The benchmark's tables."""
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -18,171 +19,103 @@ from domainbed_fair.lib.timing import BATCH, COLUMNS, DOMAINS, ROWS
 from domainbed_fair.reporting.tables import Cell, Grid
 
 SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and DomainBed have
-TABLE_FLAGS = ["--label", "label", "--sensitive", "group", "--domain", "site"]
+SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
+ROLES = {"label": "label", "sensitive": "group", "domain": "site"}
+TRIALS = 6
 
 
 class Benchmark:
     def __init__(self, folder: Path, names: Sequence[str] | None, scale: float, device: str) -> None:
         self.folder, self.names, self.scale, self.device = folder, names or algorithms.BUILT_IN, scale, device
+        self.steps, self.table_sizes, self.image_counts = (
+            self._scaled(1000) + 1,
+            self._sizes(ROWS),
+            self._sizes(1000),
+        )
         os.environ["DOMAINBED_FAIR_CACHE"] = str(folder / "cache")
         torch.optim.Adam([torch.zeros(1)])  # so that forked measurements start warm
 
     def sweep(self) -> Grid:
-        cpus, steps = machine.usable_cpus(), self._scaled(1000) + 1
-        grid = Grid(
-            f"ERM sweeps of {steps:,} steps a job, start-up included",
-            ["Rows", "jobs", "seconds", "a job", "bare loop", "ratio", "peak MB"],
-        )
-        for rows, trials in (self._scaled(ROWS, 200), 6), (self._scaled(10 * ROWS, 200), 6):
-            flags = [
-                "--algorithms",
-                "ERM",
-                "--n_trials",
-                trials,
-                "--steps",
-                steps,
-                "--hparams",
-                json.dumps(SAME_NETWORK),
-            ]
-            seconds, memory = self._command(*self._launch(rows, f"sweep{rows}"), *flags)
-            bare, jobs = (
-                max(times[0] for times, _ in timing.apart(timing.bare_loop, rows, steps, copies=cpus)) / cpus,
-                trials * DOMAINS,
+        cpus, jobs = machine.usable_cpus(), TRIALS * DOMAINS
+        title = f"{jobs} ERM jobs of {self.steps:,} steps, start-up included"
+        grid = Grid(title, ["Rows", "seconds", "a job", "bare loop", "ratio", "peak MB"])
+        grid.notes = [f"The bare loop is timed warm, with a copy on each of {cpus} cores."]
+        for rows in self.table_sizes:
+            seconds, memory = self._launch(
+                rows, f"sweep{rows}", n_trials=TRIALS, hparams=json.dumps(SAME_NETWORK)
             )
+            copies = timing.apart(timing.bare_loop, rows, self.steps, copies=cpus)
+            bare = max(times[0] for times, _ in copies) / cpus
             grid.rows.append(
-                _cells(f"{rows:,}", jobs, seconds, seconds / jobs, bare, seconds / jobs / bare, memory)
+                _cells(f"{rows:,}", seconds, seconds / jobs, bare, seconds / jobs / bare, memory)
             )
-        grid.notes = [
-            f"The bare loop's figure is its warm time for one job with all {cpus} cores busy, over {cpus}."
-        ]
         return grid
 
     def tables(self) -> Grid:
-        sizes = self._scaled(ROWS, 200), self._scaled(10 * ROWS, 200)
-        return self._algorithms("a table", [self._table(rows) for rows in sizes], sizes, SAME_NETWORK, 100)
+        inputs = {rows: self._table(rows) for rows in self.table_sizes}
+        return self._algorithms("a table", inputs, SAME_NETWORK, self._scaled(100, 2))
 
     def images(self) -> Grid:
-        sizes = self._scaled(1000, 100), self._scaled(10_000, 100)
-        hparams = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
-        return self._algorithms("28-pixel images", [self._images(rows) for rows in sizes], sizes, hparams, 10)
+        inputs = {rows: self._images(rows) for rows in self.image_counts}
+        return self._algorithms("28-pixel images", inputs, SMALL_CNN, self._scaled(10, 2))
 
     def loading(self) -> Grid:
         grid = Grid("From files to the first step", ["Input", "seconds", "peak MB"])
-        inputs = [
-            (f"CSV of {rows:,} × {COLUMNS}", self._table(rows))
-            for rows in (self._scaled(100_000, 200), self._scaled(1_000_000, 200))
-        ]
-        for rows in self._scaled(1000, 100), self._scaled(10_000, 100):
-            args = dataclasses.replace(
-                self._images(rows), hparams='{"backbone": "small_cnn", "image_size": 64}'
-            )
-            inputs += [(f"{rows:,} images, {state}", args) for state in ("first time", "cached")]
-        for title, args in inputs:
+        inputs = {f"CSV of {rows:,} × {COLUMNS}": self._table(rows) for rows in self._sizes(100_000)}
+        for rows, state in itertools.product(self.image_counts, ("first time", "cached")):
+            hparams = json.dumps(SMALL_CNN | {"image_size": 64})
+            inputs[f"{rows:,} images, {state}"] = dataclasses.replace(self._images(rows), hparams=hparams)
+        for title, args in inputs.items():
             (seconds,), memory = timing.apart(timing.time_loading, args)[0]
             grid.rows.append(_cells(title, seconds, memory))
         return grid
 
     def commands(self) -> Grid:
-        grid = Grid("Commands, start-up included", ["Command", "seconds", "peak MB"])
-
-        def add(title: str, *command: Any) -> None:
-            grid.rows.append(_cells(title, *self._command(*command)))
-
-        add("sweep --help", "sweep", "--help")
-        for rows in self._scaled(ROWS, 200), self._scaled(10 * ROWS, 200):
-            table, sweep, model = self._table(rows).dataset, self.folder / f"one{rows}", self.folder / "model"
-            self._command(
-                *self._launch(rows, sweep.name),
-                "--algorithms",
-                "ERM",
-                "--n_trials",
-                1,
-                "--steps",
-                self._scaled(1000) + 1,
-            )
-            add(
-                f"export, {rows:,} rows",
-                "export",
-                "--input_dir",
-                sweep,
-                "--algorithm",
-                "ERM",
-                "--test_env",
-                0,
-                "--output",
-                model,
-            )
-            add(
-                f"predict, {rows:,} rows",
-                "predict",
-                "--model",
-                model,
-                "--input",
-                table,
-                "--output",
-                self.folder / "scores.csv",
-            )
-            add(f"describe, {rows:,} rows", "describe", "--dataset", table, *TABLE_FLAGS)
+        found = {"sweep --help": _command("sweep --help")}
+        model, scores, page = (self.folder / name for name in ("model", "scores.csv", "report.html"))
+        for rows in self.table_sizes:
+            table, sweep = self._table(rows).dataset, self.folder / f"one{rows}"
+            self._launch(rows, sweep.name, n_trials=1)
+            chosen = {"input_dir": sweep, "algorithm": "ERM", "test_env": 0}
+            found[f"export, {rows:,} rows"] = _command("export", **chosen, output=model)
+            found[f"predict, {rows:,} rows"] = _command("predict", model=model, input=table, output=scores)
+            found[f"describe, {rows:,} rows"] = _command("describe", dataset=table, **ROLES)
         for runs in self._scaled(100, 5), self._scaled(10_000, 5):
             copies = timing.copied_runs(sweep, self.folder / f"runs{runs}", runs)
-            add(f"collect_results, {runs:,} runs", "collect_results", "--input_dir", copies)
-            add(
-                f"collect_results --html, {runs:,} runs",
-                "collect_results",
-                "--input_dir",
-                copies,
-                "--html",
-                self.folder / "report.html",
+            found[f"collect_results, {runs:,} runs"] = _command("collect_results", input_dir=copies)
+            found[f"with --html, {runs:,} runs"] = _command("collect_results", input_dir=copies, html=page)
+            found[f"sweep pack, {runs:,} runs"] = _command("sweep pack", output_dir=copies)
+        for jobs in self._sizes(5000):
+            shape = {"n_trials": 5, "n_hparams": jobs // (5 * DOMAINS), "command_launcher": "builtins:id"}
+            found[f"planning {jobs:,} jobs"] = self._launch(self.table_sizes[0], f"plan{jobs}", **shape)
+            found[f"sweep status, {jobs:,} jobs"] = _command(
+                "sweep status", output_dir=self.folder / f"plan{jobs}"
             )
-            add(f"sweep pack, {runs:,} runs", "sweep", "pack", "--output_dir", copies)
-        for jobs in self._scaled(5000, 50), self._scaled(50_000, 50):
-            launch = self._launch(self._scaled(ROWS, 200), f"plan{jobs}")
-            flags = [
-                "--algorithms",
-                "ERM",
-                "IRM",
-                "--n_trials",
-                5,
-                "--n_hparams",
-                jobs // 50,
-                "--command_launcher",
-                "builtins:len",
-            ]
-            add(f"planning {jobs:,} jobs", *launch, *flags)
-            add(
-                f"sweep status, {jobs:,} jobs", "sweep", "status", "--output_dir", self.folder / f"plan{jobs}"
-            )
-        return grid
+        lines = [_cells(title, *figures) for title, figures in found.items()]
+        return Grid("Commands, start-up included", ["Command", "seconds", "peak MB"], lines)
 
     def _algorithms(
-        self, title: str, inputs: Sequence[JobArgs], sizes: Sequence[int], hparams: dict[str, Any], steps: int
+        self, title: str, inputs: dict[int, JobArgs], hparams: dict[str, Any], steps: int
     ) -> Grid:
-        columns = [
-            f"{name}, {size:,} rows" for size in sizes for name in ("step", "first-stage step", "peak MB")
-        ]
-        grid = Grid(f"Milliseconds on one core, on {title}", ["Algorithm", *columns])
+        columns = [f"{name}, {size:,} rows" for size in inputs for name in ("step", "first stage", "MB")]
+        grid = Grid(f"Milliseconds a step on one core, on {title}", ["Algorithm", *columns])
         grid.notes = ["A first stage's time includes its set-up and its quality report."]
-        steps = self._scaled(steps, 2)
-        rows: dict[str, list[Any]] = {name: [name] for name in self.names}
-        for args in inputs:
-            for name in self.names:
-                overrides = json.dumps(hparams | {"pretrain_steps": steps})
-                pairing = Pairing(
-                    dataclasses.replace(
-                        args, algorithm=name, hparams=overrides, steps=steps + 1, checkpoint_freq=steps
-                    )
-                )
+        lengths = {
+            "hparams": hparams | {"pretrain_steps": steps},
+            "steps": steps + 1,
+            "checkpoint_freq": steps,
+        }
+        for name in self.names:
+            figures: list[Any] = []
+            for args in inputs.values():
+                pairing = Pairing(JobArgs.of(vars(args) | lengths | {"algorithm": name}))
                 pairing.load_data()
                 if not pairing.unsupported([0]):
-                    (step, stage), memory = timing.apart(
-                        timing.time_algorithm, pairing.job((0,), 0, 0, None), self.folder / name
-                    )[0]
-                    rows[name] += [
-                        1000 * step,
-                        1000 * stage / steps if "pretrain_steps" in pairing.overrides else "-",
-                        memory,
-                    ]
-        grid.rows = [_cells(*row) for row in rows.values() if len(row) > 1]
+                    job = pairing.job((0,), 0, 0, None)
+                    (step, stage), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
+                    has_stage = "pretrain_steps" in pairing.overrides
+                    figures += [1000 * step, 1000 * stage / steps if has_stage else "-", memory]
+            grid.rows += [_cells(name, *figures)] if figures else []
         return grid
 
     def _table(self, rows: int) -> JobArgs:
@@ -197,27 +130,22 @@ class Benchmark:
             synthetic.write_images(synthetic.biased_frame(rows, domains=DOMAINS), path.parent, 28)
         return JobArgs(dataset=str(path), image="image", device=self.device, **synthetic.TABLE_FLAGS)
 
-    def _launch(self, rows: int, name: str) -> list[Any]:
-        flags = ["--n_hparams", 1, "--single_test_envs", "--skip_confirmation", "--device", self.device]
-        return [
-            "sweep",
-            "launch",
-            "--datasets",
-            self._table(rows).dataset,
-            *TABLE_FLAGS,
-            *flags,
-            "--output_dir",
-            self.folder / name,
-        ]
-
-    def _command(self, name: str, *flags: Any) -> tuple[float, int]:
-        (seconds,), memory = timing.apart(
-            timing.time_command, [sys.executable, "-m", f"domainbed_fair.scripts.{name}", *map(str, flags)]
-        )[0]
-        return seconds, memory
+    def _launch(self, rows: int, name: str, **flags: Any) -> tuple[float, int]:
+        data = {"datasets": self._table(rows).dataset, "output_dir": self.folder / name, **ROLES}
+        defaults = {"algorithms": "ERM", "n_hparams": 1, "steps": self.steps, "device": self.device}
+        return _command("sweep launch --single_test_envs --skip_confirmation", **data | defaults | flags)
 
     def _scaled(self, size: int, least: int = 1) -> int:
         return max(round(size * self.scale), least)
+
+    def _sizes(self, small: int) -> tuple[int, int]:
+        return self._scaled(small, 100), 10 * self._scaled(small, 100)
+
+
+def _command(words: str, **flags: Any) -> tuple[float, int]:
+    command = [sys.executable, "-m", "domainbed_fair", *words.split()]
+    command += [f"--{name}={value}" for name, value in flags.items()]
+    return timing.time_command(command)
 
 
 def _cells(*values: Any) -> list[Cell]:

@@ -42,18 +42,25 @@ def _with_peak_memory(
     function: Callable[..., Sequence[float]], *arguments: Any
 ) -> tuple[Sequence[float], int]:
     torch.set_num_threads(1)
-    result = function(*arguments)
-    peak = (
-        resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return function(*arguments), _megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def time_command(command: list[str]) -> tuple[float, int]:
+    """Its seconds and peak memory. A small go-between starts it, as a child inherits its parent's peak."""
+    go_between = (
+        "import resource, subprocess, sys, time; started = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    return result, peak >> (20 if sys.platform == "darwin" else 10)
+    done = subprocess.run([sys.executable, "-c", go_between, *command], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    seconds, peak = done.stdout.split()
+    return float(seconds), _megabytes(int(peak))
 
 
-def time_command(command: list[str]) -> list[float]:
-    started = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    return [time.perf_counter() - started]
+def _megabytes(peak: int) -> int:
+    return peak >> (20 if sys.platform == "darwin" else 10)
 
 
 def time_loading(args: JobArgs) -> list[float]:

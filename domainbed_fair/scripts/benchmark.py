@@ -1,5 +1,6 @@
 """Time sweeps, algorithms, data loading and commands, at two sizes, beside a bare PyTorch loop."""
 
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ def main(argv: flags.Argv) -> None:
     from domainbed_fair.lib.benchmarking import Benchmark
     from domainbed_fair.reporting import render
 
+    logging.getLogger("domainbed_fair").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(Path(scratch), args.algorithms, args.scale, args.device)
         for part in args.only:
