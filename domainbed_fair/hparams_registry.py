@@ -30,6 +30,7 @@ AlgorithmClass = type[algorithms.Algorithm]
 DatasetClass = type[datasets.MultipleDomainDataset]
 
 TABLE_ROWS_A_STEP = 1024
+FROZEN_ROWS_A_STEP = 128  # thousands of features let a network learn its rows by heart within a few steps
 AT_LEAST = {
     **dict.fromkeys(["batch_size", "pretrain_batch_size", "mlp_width", "adversary_width"], 1),
     **dict.fromkeys(["n_meta_test", "ftcs_update_every", "ftcs_update_rows", "t_code_size"], 1),
@@ -62,7 +63,7 @@ def search_space(
     algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
 ) -> dict[str, Distribution]:
     kind = dataset.kind(overrides)
-    space = _shared(kind, len(dataset.ENVIRONMENTS) - 1) | dataset.DATA_HPARAMS | declared_hparams(algorithm)
+    space = _shared(kind, dataset) | dataset.DATA_HPARAMS | declared_hparams(algorithm)
     if kind == dataset.KIND:  # a dataset's own defaults are not meant for its frozen features
         space |= {name: value for name, value in dataset.HPARAMS.items() if name in space}
     return {name: as_distribution(declared, kind) for name, declared in space.items()}
@@ -85,8 +86,9 @@ def applicable(
     }
 
 
-def _shared(kind: Kind, sources: int) -> dict[str, Any]:
-    rows = max(TABLE_ROWS_A_STEP // sources, 2)
+def _shared(kind: Kind, dataset: DatasetClass) -> dict[str, Any]:
+    in_all = TABLE_ROWS_A_STEP if dataset.KIND == "table" else FROZEN_ROWS_A_STEP
+    rows = max(in_all // (len(dataset.ENVIRONMENTS) - 1), 2)
     shared = {
         "lr": networks.LEARNING_RATE,
         "weight_decay": ByKind(
