@@ -54,8 +54,8 @@ def latex(blocks: Iterable[Block]) -> str:
     lines = [
         r"\documentclass{article}",
         r"\usepackage[margin=1.5cm,landscape]{geometry}",
-        r"\usepackage{booktabs,longtable}",
-        r"\setlength{\parindent}{0pt}\setlength{\LTleft}{0pt}",
+        r"\usepackage{booktabs}",
+        r"\setlength{\parindent}{0pt}",
         r"\begin{document}\small",
     ]
     for block in blocks:
@@ -67,12 +67,12 @@ def latex(blocks: Iterable[Block]) -> str:
         for columns in _column_blocks(block, 150):
             header, *rows = (" & ".join(row[column] for column in columns) + r" \\" for row in entries)
             lines += [
-                rf"\begin{{longtable}}{{{'l' * len(columns)}}}",
+                rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
                 r"\toprule",
                 header,
-                r"\midrule\endhead",
+                r"\midrule",
             ]
-            lines += [*rows, r"\bottomrule", r"\end{longtable}"]
+            lines += [*rows, r"\bottomrule", r"\end{tabular}\par\medskip"]
         lines += [rf"{escaping.latex(note)}\par" for note in block.notes]
     return "\n".join([*lines, r"\end{document}"])
 

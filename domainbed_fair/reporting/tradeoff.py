@@ -20,7 +20,7 @@ def averaged(results: Results, rows: Sequence[str], fairness: str) -> Figure:
     figure, (axes,) = make_panels(1, 1, (7, max(4.8, LEGEND_LINE * (len(rows) + 4))), LEGEND_WIDTH)
     points = _algorithms(axes, results, rows, fairness, AVERAGE)
     truth = results.estimate(TRUE_LABELS, AVERAGE, fairness).mean
-    axes.axvline(truth, color="black", linestyle="-.", linewidth=1, label="true labels (100%)")
+    axes.axvline(truth, color=GREY, linestyle="-.", linewidth=0.7, zorder=0, label="true labels (100%)")
     return _finished(figure, [points])
 
 
