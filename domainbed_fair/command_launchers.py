@@ -9,12 +9,8 @@ import torch
 from domainbed_fair.lib import devices, machine, plugins
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.job_args import LaunchOptions
-from domainbed_fair.lib.jobs import Job
+from domainbed_fair.lib.jobs import Job, Launcher
 from domainbed_fair.lib.workers import Seat, run_on_workers
-
-Launcher = Callable[
-    [Sequence[Job], LaunchOptions], dict[str, str]
-]  # gives the failures that it saw, by job id
 
 REGISTRY: dict[str, Callable[[list[str]], object]] = {}  # for launchers in DomainBed's style
 

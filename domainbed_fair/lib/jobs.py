@@ -5,7 +5,7 @@ import json
 import math
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from domainbed_fair.lib.data_info import DataInfo
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
-from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs
+from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs, LaunchOptions
 from domainbed_fair.lib.job_folders import JobFolder
 from domainbed_fair.lib.samples import environment_index
 from domainbed_fair.lib.source import source_version
@@ -58,6 +58,10 @@ class Job:
     def command(self) -> str:
         flags = dataclasses.replace(self.args, test_envs=self.held_out).as_flags()
         return shlex.join([sys.executable, "-m", "domainbed_fair.scripts.train", *flags])
+
+
+# Runs the jobs, and gives the failures that it saw, by job id.
+Launcher = Callable[[Sequence[Job], LaunchOptions], dict[str, str]]
 
 
 class Pairing:

@@ -222,8 +222,9 @@ def _read_jobs(sweep: Sweep, folders: list[Path]) -> Sweep:
 
 
 def _sweep_folders(folder: Path, name: str, prefix: str = "") -> Iterator[tuple[Path, str]]:
-    others = [path for path in _subfolders(folder) if not _is_job(path)]
-    if len(others) < len(_subfolders(folder)) or (folder / PACK).exists() or (folder / PLAN).exists():
+    subfolders = _subfolders(folder)
+    others = [path for path in subfolders if not _is_job(path)]
+    if len(others) < len(subfolders) or (folder / PACK).exists() or (folder / PLAN).exists():
         yield folder, name
     for path in others:
         if path.resolve() not in (folder.resolve(), *folder.resolve().parents):

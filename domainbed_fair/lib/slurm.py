@@ -5,23 +5,22 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import submitit
 
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LaunchOptions
-from domainbed_fair.lib.jobs import Job
+from domainbed_fair.lib.jobs import Job, Launcher
 from domainbed_fair.lib.progress import progress
 
 BUNDLE_SIZES = {"table": 100, "small_image": 4, "image": 1}
-Runner = Callable[[Sequence[Job], LaunchOptions], dict[str, str]]
 
 
 class Bundle(submitit.helpers.Checkpointable):
     """Being checkpointable gets it requeued when it is pre-empted or times out. Its jobs then resume."""
 
-    def __init__(self, run: Runner, options: LaunchOptions) -> None:
+    def __init__(self, run: Launcher, options: LaunchOptions) -> None:
         self.run, self.options = run, options
 
     def __call__(self, jobs: Sequence[Job]) -> None:
@@ -35,7 +34,7 @@ def bundles(jobs: Sequence[Job], size: int | None, array_limit: int) -> list[Seq
     return [jobs[start::count] for start in range(count)]
 
 
-def run_on_slurm(jobs: Sequence[Job], options: LaunchOptions, run: Runner) -> dict[str, str]:
+def run_on_slurm(jobs: Sequence[Job], options: LaunchOptions, run: Launcher) -> dict[str, str]:
     """Submit, and wait. Ctrl-C cancels the array; a launch that dies otherwise leaves it running."""
     if not shutil.which("sbatch"):
         raise UserError("sbatch is not on the PATH, so this is no Slurm cluster")
