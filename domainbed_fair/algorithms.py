@@ -1,14 +1,14 @@
 """Every algorithm, one short class each.
 
 A class registers by being defined (unless its name starts with an underscore), declares its own
-hyperparameters in `HPARAMS`, and usually gives only its `objective`.
+hyperparameters in `HPARAMS`, and usually gives only its `objective`. With `replayed=True`, which is not
+inherited, it lets a GPU replay its steps: it promises that those of one `phase` differ in their tensors only.
 """
 
 import copy
 import itertools
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -65,6 +65,7 @@ class Algorithm(nn.Module):
     HPARAMS: ClassVar[dict[str, Any]] = {}
     FAIRNESS: str | None = None  # the metric that selects its checkpoints; None selects by accuracy
     MIN_SOURCES: ClassVar[int] = 1
+    REPLAYED: ClassVar[bool] = False
 
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
@@ -72,7 +73,8 @@ class Algorithm(nn.Module):
         super().__init__()
         self.hparams = with_data(hparams, input_shape, num_classes, num_domains)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, replayed: bool = False) -> None:
+        cls.REPLAYED = replayed
         built_in = cls.__name__ in _CLASSES and _CLASSES[cls.__name__].__module__ == __name__
         if not cls.__name__.startswith("_") and not built_in:
             _CLASSES[cls.__name__] = cls
@@ -89,6 +91,10 @@ class Algorithm(nn.Module):
     def batches(self, train: Rows) -> Iterator[Batch]:
         return train.batches(self.hparams["batch_size"], train.domain, self.hparams["class_balanced"])
 
+    def phase(self) -> Hashable:
+        """Whatever the next step's Python depends on, or None if it is not to be replayed."""
+        return ()
+
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
         """Take one step, and return named scalars for the record."""
         raise NotImplementedError
@@ -98,7 +104,7 @@ class Algorithm(nn.Module):
         raise NotImplementedError
 
 
-class ERM(Algorithm):
+class ERM(Algorithm, replayed=True):
     """Empirical risk minimisation (Vapnik, 1999)."""
 
     def __init__(
@@ -141,7 +147,7 @@ class ERM(Algorithm):
 # Domain generalization
 
 
-class ColorJitter(ERM):
+class ColorJitter(ERM, replayed=True):
     """ERM on images with random brightness, contrast, saturation and hue."""
 
     HPARAMS = {"jitter": Uniform(0.1, 0.5, default=0.3)}  # the strength of all four
@@ -154,7 +160,7 @@ class ColorJitter(ERM):
         return super().objective(batch.with_x(augment.color_jitter(batch.x, self.hparams["jitter"])))
 
 
-class IRM(ERM):
+class IRM(ERM, replayed=True):
     """Invariant risk minimisation (Arjovsky et al., 2019)."""
 
     HPARAMS = {
@@ -164,6 +170,9 @@ class IRM(ERM):
 
     def build(self, data: DataInfo) -> None:
         self.steps = Counter()
+
+    def phase(self) -> Hashable:
+        return np.sign(int(self.steps.count) - self.hparams["irm_penalty_anneal_iters"])
 
     def penalty_weight(self) -> float:
         step = self.steps.next()
@@ -179,7 +188,7 @@ class IRM(ERM):
         return {"loss": nll + self.penalty_weight() * penalty, "nll": nll, "penalty": penalty}
 
 
-class GroupDRO(ERM):
+class GroupDRO(ERM, replayed=True):
     """Weighs each domain by its exponentiated running loss (Sagawa et al., 2020)."""
 
     HPARAMS = {"groupdro_eta": LogUniform(1e-3, 1e-1, default=1e-2)}
@@ -247,7 +256,7 @@ class MLDG(ERM):
         return self.hparams["lr"] * gradient / (gradient.abs() + 1e-8)
 
 
-class CORAL(ERM):
+class CORAL(ERM, replayed=True):
     """Matches the domains' feature means and covariances (Sun and Saenko, 2016)."""
 
     HPARAMS = {"mmd_gamma": LogUniform(0.1, 10, default=1.0)}
@@ -265,14 +274,14 @@ class CORAL(ERM):
         return {"loss": nll + self.hparams["mmd_gamma"] * penalty, "nll": nll, "penalty": penalty}
 
 
-class MMD(CORAL):
+class MMD(CORAL, replayed=True):
     """Matches the domains' features by maximum mean discrepancy (Li et al., 2018)."""
 
     def distance(self, features: Sequence[Tensor]) -> Tensor:
         return losses.mean_mmd(features)
 
 
-class DANN(ERM):
+class DANN(ERM, replayed=True):
     """Features from which a discriminator cannot tell the domain (Ganin et al., 2016).
 
     Unlike in DomainBed, the classifier steps in every update, after the discriminator, and follows `lr`.
@@ -327,13 +336,13 @@ class DANN(ERM):
         return {"loss": nll - self.hparams["lambda"] * disc_loss, "nll": nll, "disc_loss": disc_loss}
 
 
-class CDANN(DANN):
+class CDANN(DANN, replayed=True):
     """DANN whose discriminator knows the class, and weighs the classes equally (Li et al., 2018)."""
 
     CONDITIONAL = True
 
 
-class MBDG(ERM):
+class MBDG(ERM, replayed=True):
     """Predictions must not change when MUNIT redraws an input's style (Robey et al., 2021)."""
 
     HPARAMS = declared_hparams(MUNIT) | {
@@ -357,7 +366,7 @@ class MBDG(ERM):
         return {"loss": F.cross_entropy(logits, batch.y)}
 
 
-class DDG(ERM):
+class DDG(ERM, replayed=True):
     """Same-class rows must be able to stand in for each other's semantic code (Zhang et al., 2022)."""
 
     HPARAMS = declared_hparams(Swapper) | {
@@ -439,14 +448,14 @@ class _Constrained(ERM):
         )
 
 
-class FEDORA_NoT(_Constrained):
+class FEDORA_NoT(_Constrained, replayed=True):
     """FEDORA without the transformation model: cross-entropy and the fairness constraint."""
 
     def objective(self, batch: Batch) -> Terms:
         return self.supervised(self.predict(batch.x), batch)
 
 
-class FEDORA_NoFair(ERM):
+class FEDORA_NoFair(ERM, replayed=True):
     """FEDORA without the fairness constraint: predictions must not change under T."""
 
     HPARAMS = declared_hparams(Transformation) | {
@@ -479,7 +488,7 @@ class FEDORA_NoFair(ERM):
         return {"loss": F.cross_entropy(logits, batch.y)}
 
 
-class FEDORA(_Constrained, FEDORA_NoFair):
+class FEDORA(_Constrained, FEDORA_NoFair, replayed=True):
     """Fair and invariant on real inputs and on T's synthetic domains (Zhao et al., 2024).
 
     `fair_gap` is "separate" for the paper's sum of two gaps, and "pooled" for the one gap of its code.
@@ -499,24 +508,24 @@ class FEDORA(_Constrained, FEDORA_NoFair):
         return self.supervised(logits, batch, gap)
 
 
-class FEDORA_NoEa(FEDORA):
+class FEDORA_NoEa(FEDORA, replayed=True):
     """FEDORA whose T has no sensitive factor, so that a synthetic input keeps its group."""
 
     TRANSFORMATION = StyleTransformation
 
 
-class MBDG_FC(_Constrained, MBDG):
+class MBDG_FC(_Constrained, MBDG, replayed=True):
     """MBDG with the fairness constraint on the real batch."""
 
 
-class DDG_FC(_Constrained, DDG):
+class DDG_FC(_Constrained, DDG, replayed=True):
     """DDG with the fairness constraint on the real batch."""
 
 
 # Other fair methods
 
 
-class EIIL(IRM):
+class EIIL(IRM, replayed=True):
     """IRM on two environments inferred from a reference model (Creager et al., 2021). It reads no z.
 
     The inference objective is maximal where rows are split by the sign of their gradient, so that split is
@@ -556,7 +565,7 @@ class EIIL(IRM):
         return {"loss": (nll + weight * penalty) / max(weight, 1), "nll": nll, "penalty": penalty}
 
 
-class FarconVAE(ERM):
+class FarconVAE(ERM, replayed=True):
     """A linear classifier on a code that is trained to be free of z (Oh et al., 2022).
 
     An auxiliary classifier supplies the encoder's y and z, so that prediction needs x alone.
@@ -572,7 +581,7 @@ class FarconVAE(ERM):
         self.featurizer.fit(train)
 
 
-class FTCS(ERM):
+class FTCS(ERM, replayed=True):
     """Resamples the rows to a weaker dependence of y on z, then trains with FairBatch (Roh et al., 2023).
 
     The original takes the target's own dependence; here it is `ftcs_kappa` times the sources'.
@@ -615,16 +624,21 @@ class FTCS(ERM):
             y = (for_label < positive_share).long()
             yield self.rows.take(cells.draw(2 * y + (for_group < self.group_shares[y])))
 
+    def phase(self) -> Hashable:
+        """Whether the step also moves the shares."""
+        return (int(self.steps.count) + 1) % self.hparams["ftcs_update_every"] == 0
+
     def objective(self, batch: Batch) -> Terms:
-        if (self.steps.next() + 1) % self.hparams["ftcs_update_every"] == 0:
+        if self.phase():
             seen = torch.randperm(len(self.rows), device=batch.x.device)[: self.hparams["ftcs_update_rows"]]
             logits, y, z = self.rows.map(self.predict, seen), self.rows.y[seen], self.rows.z[seen]
             direction = correlation_shift.fairbatch_direction(logits, y, z, self.hparams["fair_notion"])
             self.group_shares = (self.group_shares + self.hparams["ftcs_alpha"] * direction).clamp(0, 1)
+        self.steps.next()
         return super().objective(batch) | {"share_y0": self.group_shares[0], "share_y1": self.group_shares[1]}
 
 
-class FATDM(ERM):
+class FATDM(ERM, replayed=True):
     """Features must not change under translation between sources; equalized odds (Pham et al., 2023)."""
 
     HPARAMS = declared_hparams(Translators) | {
@@ -640,6 +654,9 @@ class FATDM(ERM):
     def prepare(self, train: Rows) -> None:
         self.generator.fit(train)
 
+    def phase(self) -> Hashable:
+        return () if self.generator.star else None  # the host chooses among CycleGAN's generators
+
     def objective(self, batch: Batch) -> Terms:
         features, *translated = self.featurizer(torch.cat([batch.x, *self.generator(batch)])).chunk(3)
         logits = self.classifier(features)
@@ -652,7 +669,7 @@ class FATDM(ERM):
 # Fair adversaries, and ways to carry their fairness to another domain (An et al., 2022)
 
 
-class LAFTR(ERM):
+class LAFTR(ERM, replayed=True):
     """Features from which an adversary cannot tell z, in any class (Madras et al., 2018); equalized odds."""
 
     HPARAMS = {
@@ -665,9 +682,10 @@ class LAFTR(ERM):
     }
     FAIRNESS = "eo_diff"
     NORM: ClassVar[type[nn.Module]] = nn.BatchNorm1d
+    steps: Tensor
 
     def build(self, data: DataInfo) -> None:
-        self.steps = Counter()
+        self.register_buffer("steps", torch.zeros(()))
         # With Adam's usual momentum the two sides circle and the gap stays.
         self.optimizer = adam(
             [self.network], self.hparams["lr"], self.hparams["weight_decay"], betas=(0.5, 0.999)
@@ -683,7 +701,8 @@ class LAFTR(ERM):
         return self.also_train(network)
 
     def objective(self, batch: Batch) -> Terms:
-        self.reversal = math.tanh(5 * self.steps.next() / self.hparams.data.total_steps)
+        self.reversal = (self.steps * (5 / self.hparams.data.total_steps)).tanh()
+        self.steps += 1
         features = self.featurizer(batch.x)
         nll = F.cross_entropy(self.classifier(features), batch.y)
         fair_loss = self.adversary_loss(losses.reverse_gradient(features, self.reversal), batch)
@@ -702,7 +721,7 @@ class LAFTR(ERM):
         return features.new_zeros(())
 
 
-class CFair(LAFTR):
+class CFair(LAFTR, replayed=True):
     """An adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
 
     NORM = nn.LayerNorm  # batch statistics would show each adversary the other classes' rows
@@ -786,27 +805,27 @@ class _FairConsistency(_FixMatch):
         return losses.fair_consistency(row_losses, confident, cells, data.num_classes * data.num_groups)
 
 
-class LAFTR_DANN(_DomainAdversary, LAFTR):
+class LAFTR_DANN(_DomainAdversary, LAFTR, replayed=True):
     """LAFTR with a domain adversary."""
 
 
-class CFair_DANN(_DomainAdversary, CFair):
+class CFair_DANN(_DomainAdversary, CFair, replayed=True):
     """CFair with a domain adversary."""
 
 
-class LAFTR_FixMatch(_FixMatch, LAFTR):
+class LAFTR_FixMatch(_FixMatch, LAFTR, replayed=True):
     """LAFTR with FixMatch's consistency (Sohn et al., 2020)."""
 
 
-class CFair_FixMatch(_FixMatch, CFair):
+class CFair_FixMatch(_FixMatch, CFair, replayed=True):
     """CFair with FixMatch's consistency."""
 
 
-class FCR(_FairConsistency, LAFTR):
+class FCR(_FairConsistency, LAFTR, replayed=True):
     """LAFTR with fair consistency regularisation (An et al., 2022)."""
 
 
-class FCR_CFair(_FairConsistency, CFair):
+class FCR_CFair(_FairConsistency, CFair, replayed=True):
     """CFair with fair consistency regularisation."""
 
 

@@ -176,7 +176,7 @@ def log_odds_gap(logits: Tensor, y: Tensor, z: Tensor, num_groups: int) -> Tenso
     return spread(means.view(num_groups, classes), filled.view(num_groups, classes)).square().sum()
 
 
-def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+def reverse_gradient(features: Tensor, strength: Tensor | float) -> Tensor:
     """The same values, with the gradient times -strength (Ganin et al., 2016)."""
     return features.detach() + strength * (features.detach() - features)
 

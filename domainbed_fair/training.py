@@ -24,6 +24,7 @@ from domainbed_fair.lib.hashing import digest, seed_from
 from domainbed_fair.lib.jobs import Job
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.records import FORMAT_VERSION, Record
+from domainbed_fair.lib.replay import Replayer
 from domainbed_fair.lib.source import source_version
 from domainbed_fair.lib.splits import split_environment
 
@@ -73,13 +74,12 @@ class Training:
                 log.info("Resuming at step %d", first)
                 yield from self.records
             self.algorithm.train()
+            replayer = Replayer(self.algorithm, self.device, enabled=self.algorithm.REPLAYED)
             terms: dict[str, list[Any]] = collections.defaultdict(list)
             started, previous = time.perf_counter(), first - 1
             for step in progress(range(first, self.steps), self.job.algorithm_name):
-                batch, unlabeled = next(batches)
-                if self.job.hparams.get("data_augmentation") and self.data.photographs:
-                    batch = batch.with_x(augment.crop_and_flip(batch.x))
-                for name, value in self.algorithm.update(batch, unlabeled).items():
+                phase = self.algorithm.phase() if replayer.enabled else None
+                for name, value in replayer(phase, self._step, *next(batches)).items():
                     terms[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
                 if step % (self.args.checkpoint_freq or 1) == 0 or step == self.steps - 1:
                     means = _means(terms, step)
@@ -119,6 +119,11 @@ class Training:
     def group_names(self) -> list[str]:
         """As the algorithm counts them."""
         return [self.samples.groups[group] for group in self.source_groups] + ["(none)"]
+
+    def _step(self, batch: Batch, unlabeled: Unlabeled | None) -> Mapping[str, Any]:
+        if self.job.hparams.get("data_augmentation") and self.data.photographs:
+            batch = batch.with_x(augment.crop_and_flip(batch.x))
+        return self.algorithm.update(batch, unlabeled)
 
     def _make_rows(self) -> None:
         args, samples = self.args, self.samples

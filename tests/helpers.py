@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from domainbed_fair import algorithms
 from domainbed_fair.__main__ import main
 from domainbed_fair.lib import synthetic
 from domainbed_fair.lib.job_args import JobArgs
@@ -15,6 +16,11 @@ from domainbed_fair.training import Training
 
 ROLES = ["--label", "label", "--sensitive", "group", "--domain", "site"]
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16, "batch_size": 16}
+VARIANTS = [(name, {}) for name in algorithms.BUILT_IN] + [
+    ("FATDM", {"fatdm_translator": "cyclegan"}),
+    ("FEDORA", {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5}),
+    ("DANN", {"grad_penalty": 1}),
+]
 
 
 class Outcome(NamedTuple):

@@ -1,18 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import first_batch, prepared
+from helpers import VARIANTS, first_batch, prepared
 
 from domainbed_fair import algorithms, check_algorithm, hparams_registry
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.lib.inputs import tensor_inputs
-
-VARIANTS = [(name, {}) for name in algorithms.BUILT_IN] + [
-    ("FATDM", {"fatdm_translator": "cyclegan"}),
-    ("FEDORA", {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5}),
-    ("DANN", {"grad_penalty": 1}),
-]
 
 
 @pytest.mark.parametrize(("name", "hparams"), VARIANTS)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,7 @@ from domainbed_fair.lib.distributions import ByKind, declared_hparams
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.optimization import adam
 from domainbed_fair.lib.progress import progress
+from domainbed_fair.lib.replay import Replayer
 from domainbed_fair.lib.source import source_version
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,10 @@ class FirstStage(nn.Module):
 
     def start(self, train: Rows) -> None:
         """Make the optimisers and samplers."""
+
+    def phase(self, step: int) -> Hashable:
+        """All that `update` takes from the step's number, since a GPU replays the steps of one phase."""
+        return ()
 
     def update(self, train: Rows, step: int) -> Tensor:
         """Take one step, and return its loss."""
@@ -106,13 +112,10 @@ class FirstStage(nn.Module):
             checkpoint.restore(self, state)
             first = state["step"]
             log.info("Resuming %s at step %d", name, first)
-        optimizers = [value for value in vars(self).values() if isinstance(value, torch.optim.Optimizer)]
+        replayer = Replayer(self, train.device)
         for step in progress(range(first, steps), name):
-            for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = self.hparams["pretrain_lr"] * self.learning_rate(
-                    step / steps
-                )
-            loss = self.update(train, step)
+            replayer.set_learning_rate(self.hparams["pretrain_lr"] * self.learning_rate(step / steps))
+            loss = replayer(self.phase(step), lambda step=step: {"loss": self.update(train, step)})["loss"]
             if step % 20 == 19 or step == steps - 1:
                 if not loss.isfinite():
                     raise FloatingPointError(f"the loss of {name} is not finite at step {step}")

@@ -63,6 +63,10 @@ class Swapper(Generator):
         self.optimizer = self.adam(self.painter, betas=(0.0, 0.999))
         self.critic_optimizer = self.adam(self.critic, betas=(0.0, 0.999))
 
+    def phase(self, step: int) -> float:
+        """The weight of the cycle loss."""
+        return min(max(0.005 * (step - 0.2 * self.hparams["pretrain_steps"]), 0), 2)
+
     def update(self, train: Rows, step: int) -> Tensor:
         x = train.sample(2 * math.ceil(self.batch_size / 2)).x
         half = len(x) // 2  # rolling by it swaps batches a and b
@@ -77,7 +81,7 @@ class Swapper(Generator):
 
         loss = self.hparams["gan_w"] * losses.least_squares(self.critic(swaps), 1)
         loss = loss + self.hparams["recon_x_w"] * self.painter.errors(x, semantics, x).mean()
-        if (cycle_weight := min(0.005 * (step - 0.2 * self.hparams["pretrain_steps"]), 2)) > 0:
+        if cycle_weight := self.phase(step):
             loss = (
                 loss
                 + cycle_weight * self.painter.errors(swaps, self.featurizer(swaps).roll(half, 0), x).mean()

@@ -66,6 +66,10 @@ class FarconAutoencoder(FirstStage):
         """The autoencoder is a small MLP even where `pretrain_lr` is a backbone's."""
         return super().learning_rate(done) * max(1, 1e-3 / self.hparams["pretrain_lr"])
 
+    def phase(self, step: int) -> float:
+        """How far the contrastive and swap terms have faded in."""
+        return 1 / (1 + math.exp(min(self.hparams["pretrain_steps"] / 20 - step, 50)))
+
     def update(self, train: Rows, step: int) -> Tensor:
         batch, groups = train.sample(self.batch_size), self.data.num_groups
         other_z = (batch.z + torch.randint_like(batch.z, 1, groups)) % groups
@@ -81,12 +85,11 @@ class FarconAutoencoder(FirstStage):
         u_drawn, v_drawn = (mean + torch.randn_like(mean) * (spread / 2).exp() for mean, spread in (u, v))
         prior = sum((mean.square() + spread.exp() - spread - 1).mean() for mean, spread in (u, v)) / 4
         swap = self._rebuilding(u_drawn.roll(len(batch.x), 0), v_drawn, x, z)
-        fade = 1 / (1 + math.exp(min(self.hparams["pretrain_steps"] / 20 - step, 50)))
         loss = (
             self._rebuilding(u_drawn, v_drawn, x, z)
             + F.cross_entropy(self.head(u_drawn), y)
             + self.hparams["farcon_beta"] * prior
-            + fade
+            + self.phase(step)
             * (self.hparams["farcon_alpha"] * self._contrast(u, v) + self.hparams["farcon_gamma"] * swap)
         )
         descend(self.optimizer, loss, max_norm=2)

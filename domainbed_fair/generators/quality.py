@@ -10,6 +10,7 @@ from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balance
 from domainbed_fair.lib.batches import Rows
 from domainbed_fair.lib.data_info import DataInfo
 from domainbed_fair.lib.optimization import adam, descend
+from domainbed_fair.lib.replay import Replayer
 
 CHECKS = {
     "group_read": "z' is read from x'",
@@ -57,10 +58,16 @@ def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
     probe = Reader(data, 2 * width).to(train.device)
     optimizer = adam([probe], lr=2e-3, weight_decay=TABLE_WEIGHT_DECAY * data.is_table)
     steps = min(steps // 2 if data.is_table else steps, 3000)
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / steps)
+    replayer = Replayer(probe, train.device, [optimizer])
+
+    def update() -> dict[str, Tensor]:
         batch = train.take(cells.draw_evenly(128 if data.is_table else 64))
-        descend(optimizer, probe(batch.x).loss(batch))
+        descend(optimizer, loss := probe(batch.x).loss(batch))
+        return {"loss": loss}
+
+    for step in range(steps):
+        replayer.set_learning_rate(2e-3 * (1 - step / steps))
+        replayer((), update)
     return probe.eval()
 
 

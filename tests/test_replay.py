@@ -1,0 +1,128 @@
+"""A replayed step runs no Python, so the promises behind it are checked here, with or without a GPU."""
+
+import collections
+
+import pytest
+import torch
+from helpers import VARIANTS, prepared, weights
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from domainbed_fair import algorithms, hparams_registry
+from domainbed_fair.generators.base import FirstStage
+from domainbed_fair.lib import replay
+from domainbed_fair.lib.checkpoints import Checkpoint
+from domainbed_fair.lib.optimization import Counter
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+REPLAYED = [variant for variant in VARIANTS if algorithms.get_algorithm_class(variant[0]).REPLAYED]
+CASES = [
+    (dataset, *variant)
+    for dataset in ("table", "image_table")
+    for variant in REPLAYED
+    if (dataset, variant[0]) != ("table", "ColorJitter")
+]
+
+
+def short_job(dataset, name, hparams, device, steps=14):
+    quick = {"pretrain_steps": 16, "ftcs_update_every": 3, "irm_penalty_anneal_iters": 6}
+    known = hparams_registry.default_hparams(name, "Adult")
+    hparams = hparams | {key: value for key, value in quick.items() if key in known}
+    if dataset.name == "images.csv":
+        hparams |= {"precision": "float32", "data_augmentation": True}
+    flags = {"task": "domain_adaptation", "device": device, "checkpoint_freq": 7}
+    return prepared(dataset, name, steps, flags, **hparams)
+
+
+class Operations(TorchDispatchMode):
+    """Each operation with its constants, and with only the shapes of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        shapes = tree_map(lambda value: getattr(value, "shape", value), (args, kwargs))
+        if operation.namespace == "aten":
+            self.seen.append((operation, shapes))
+        return operation(*args, **kwargs or {})
+
+
+def varying_phases(phase_of, take_step, steps):
+    """The phases whose steps, once warm, do not all run the same operations."""
+    by_phase = collections.defaultdict(list)
+    for step in range(steps):
+        phase = phase_of(step)
+        with Operations() as operations:
+            take_step(step)
+        by_phase[phase].append(operations.seen)
+    by_phase.pop(None, None)
+    warm = {phase: traces[replay.WARM_UP_STEPS :] for phase, traces in by_phase.items()}
+    return [phase for phase, traces in warm.items() if any(trace != traces[0] for trace in traces)]
+
+
+def varying_phases_of(training, steps=12):
+    algorithm, batches = training.algorithm, training._batches()
+    drawn = [next(batches) for _ in range(steps)]
+    return varying_phases(lambda _: algorithm.phase(), lambda step: training._step(*drawn[step]), steps)
+
+
+@pytest.mark.parametrize(("name", "hparams"), REPLAYED)
+def test_the_steps_of_a_phase_run_the_same_operations(name, hparams, table, image_table):
+    training = short_job(image_table if name in ("ColorJitter", "FCR") else table, name, hparams, "cpu")
+    algorithm, train = training.algorithm, training.train
+    algorithm.prepare(train)
+    assert varying_phases_of(training) == []
+    assert all(module.count == 12 for module in algorithm.modules() if isinstance(module, Counter))
+    for stage in (module for module in algorithm.children() if isinstance(module, FirstStage)):
+        stage.requires_grad_(True).start(train)
+        assert varying_phases(stage.phase, lambda step, stage=stage: stage.update(train, step), 12) == []
+
+
+def test_a_step_that_draws_on_the_host_is_noticed(table):
+    assert varying_phases_of(short_job(table, "Mixup", {}, "cpu")) == [()]
+
+
+def test_a_subclass_is_not_replayed_unless_it_says_so():
+    class _Plain(algorithms.ERM):
+        pass
+
+    class _Promising(algorithms.ERM, replayed=True):
+        pass
+
+    assert (algorithms.ERM.REPLAYED, _Plain.REPLAYED, _Promising.REPLAYED) == (True, False, True)
+
+
+@pytest.fixture
+def deterministic_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@needs_gpu
+@pytest.mark.usefixtures("deterministic_convolutions")
+@pytest.mark.parametrize(("dataset", "name", "hparams"), CASES)
+def test_replayed_steps_equal_plain_ones(dataset, name, hparams, request, monkeypatch, tmp_path):
+    replays, real_replay, finished = [], torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(real_replay(graph)))
+    for warm_up_steps in replay.WARM_UP_STEPS, 1000:
+        monkeypatch.setattr(replay, "WARM_UP_STEPS", warm_up_steps)
+        monkeypatch.setenv("DOMAINBED_FAIR_CACHE", str(tmp_path / str(warm_up_steps)))
+        training = short_job(request.getfixturevalue(dataset), name, hparams, "cuda")
+        finished.append((list(training.run())[-1]["loss"], weights(training.algorithm)))
+    (loss, replayed), (plain_loss, plain) = finished
+    assert replays
+    assert loss == pytest.approx(plain_loss, rel=1e-3)
+    assert (replayed - plain).norm() < 1e-3 * plain.norm()
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["FEDORA", "IRM", "FTCS", "LAFTR"])
+def test_a_job_resumes_on_a_gpu(name, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("domainbed_fair.lib.checkpoints.SHORTEST_INTERVAL", 0)
+    monkeypatch.setattr("domainbed_fair.lib.checkpoints.INTERVAL_PER_SAVING_TIME", 0)
+    whole = short_job(table, name, {}, "cuda", steps=22)
+    list(whole.run(Checkpoint(tmp_path, whole.device)))
+    resumed = short_job(table, name, {}, "cuda", steps=22)
+    assert Checkpoint(tmp_path, resumed.device).load()["step"] == 15
+    list(resumed.run(Checkpoint(tmp_path, resumed.device)))
+    torch.testing.assert_close(weights(resumed.algorithm), weights(whole.algorithm))
