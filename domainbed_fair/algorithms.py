@@ -28,7 +28,8 @@ from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.lib.data_info import DataInfo, with_data
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.lib.optimization import Counter, Multiplier, RunningGap, adam, descend
+from domainbed_fair.lib.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
+from domainbed_fair.lib.parity import ParityCorrection, independence_weights
 
 log = logging.getLogger(__name__)
 
@@ -520,6 +521,91 @@ class MBDG_FC(_Constrained, MBDG, replayed=True):
 
 class DDG_FC(_Constrained, DDG, replayed=True):
     """DDG with the fairness constraint on the real batch."""
+
+
+class FEDORAPlus(ERM, replayed=True):
+    """A plain classifier whose decisions are corrected until each source domain meets `fairness_level`.
+
+    A second head guesses a row's (domain, group) cell, which says how to correct it. Images also get a
+    synthetic domain, of all hues, where z tells nothing of y. It is one more cell, and needs no correction.
+    """
+
+    HPARAMS = {
+        "fairness_level": 0.85,  # the DP wanted
+        "parity_margin": 0.05,  # what training rows must reach beyond it, since others fall short of them
+        "parity_per_domain": True,
+        "parity_dual_lr": 1.0,
+        "parity_start": ByKind(table=0.0, small_image=0.5, image=0.0),  # the share of steps without it
+        "weight_averaging": 0.99,
+        "pooled_batches": True,  # or a small domain's rows are learned by heart
+        "quantile_bins": 64,
+        "lr": ByKind(
+            table=LogUniform(3e-4, 1e-2, default=3e-3),
+            small_image=networks.LEARNING_RATE.small_image,
+            image=networks.LEARNING_RATE.image,
+        ),
+        "synthetic_hue": 0.5,  # as a share of a circle; 0 makes no synthetic domain
+        "synthetic_independence": True,
+    }
+    FAIRNESS = "dp"
+    synthetic_weights: Tensor
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        too_many = data.cell_counts.size * data.num_groups > 1_000_000
+        return "needs sources × classes × groups² to be at most a million" if too_many else None
+
+    def build(self, data: DataInfo) -> None:
+        given, self.steps = self.hparams, Counter()
+        counts = data.cell_counts if given["parity_per_domain"] else data.cell_counts.sum(0, keepdims=True)
+        ratio = min(given["fairness_level"] + given["parity_margin"], 1)
+        self.correction = ParityCorrection(counts, ratio, given["parity_dual_lr"])
+        self.synthetic_cell = len(counts) * data.num_groups
+        self.heads = networks.WithSecondHead(self.featurizer, self.classifier, self.synthetic_cell + 1)
+        self.also_train(self.heads.head)
+        self.average = WeightAverage(self.heads, given["weight_averaging"])
+        weights = independence_weights(data.cell_counts) ** given["synthetic_independence"]
+        self.register_buffer("synthetic_weights", weights, persistent=False)
+
+    def batches(self, train: Rows) -> Iterator[Batch]:
+        if not self.hparams["pooled_batches"]:
+            return super().batches(train)
+        rows = self.hparams["batch_size"] * self.hparams.data.num_domains
+        return train.batches(rows, torch.zeros_like(train.domain), self.hparams["class_balanced"])
+
+    def phase(self) -> Hashable:
+        """Whether the correction has begun."""
+        return int(self.steps.count) >= self.hparams["parity_start"] * self.hparams.data.total_steps
+
+    def objective(self, batch: Batch) -> Terms:
+        cells = (batch.domain * self.hparams.data.num_groups + batch.z) % self.synthetic_cell
+        self.average.follow(self.heads)
+        if self.phase():
+            self.correction.ascend(*self.uncorrected(batch.x), cells)
+        self.steps.next()
+        terms = self.both_losses(batch.x, batch.y, cells)
+        if self.hparams["synthetic_hue"] and not self.hparams.data.is_table:
+            synthetic = self.both_losses(
+                augment.turn_hue(batch.x, self.hparams["synthetic_hue"]),
+                batch.y,
+                torch.full_like(cells, self.synthetic_cell),
+                self.synthetic_weights[batch.domain, batch.y, batch.z],
+            )
+            terms["loss"] = terms["loss"] + synthetic["loss"]
+        return terms
+
+    def both_losses(self, x: Tensor, y: Tensor, cells: Tensor, weights: Tensor | float = 1.0) -> Terms:
+        logits, cell_logits = self.heads(x)
+        nll = (weights * F.cross_entropy(logits, y, reduction="none")).mean()
+        cell_loss = F.cross_entropy(cell_logits, cells)
+        return {"loss": nll + cell_loss, "nll": nll, "cell_loss": cell_loss}
+
+    def uncorrected(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logits, cell_logits = self.average(x)
+        return logits, cell_logits.softmax(1)[:, : self.synthetic_cell]
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.correction(*self.uncorrected(x))
 
 
 # Other fair methods

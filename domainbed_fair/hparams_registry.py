@@ -38,7 +38,10 @@ AT_LEAST = {
     "generator_width": 4,
     "image_size": 16,
 }
-BELOW = dict.fromkeys(["mlp_dropout", "resnet_dropout", "beta1", "fair_momentum"], 1)
+BELOW = {
+    **dict.fromkeys(["mlp_dropout", "resnet_dropout", "beta1", "fair_momentum"], 1),
+    **dict.fromkeys(["fairness_level", "parity_start", "weight_averaging"], 1),
+}
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:

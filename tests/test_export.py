@@ -8,6 +8,8 @@ from domainbed_fair import algorithms
 from domainbed_fair.lib import synthetic
 from domainbed_fair.metrics import METRICS
 
+EXPORTED = ["FEDORA", "FarconVAE", "FEDORAPlus"]
+
 
 def reported(folder, algorithm):
     rows = domainbed_fair.results(folder).query("selection == 'training_domain' and test_env == 's0'")
@@ -17,7 +19,7 @@ def reported(folder, algorithm):
 @pytest.fixture(scope="module")
 def sweep(table, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
-    flags = ["--algorithms", "FEDORA", "FarconVAE", "--n_hparams", 2, "--test_envs", 0, "--steps", 150]
+    flags = ["--algorithms", *EXPORTED, "--n_hparams", 2, "--test_envs", 0, "--steps", 150]
     succeed(*launch(table, folder, *flags, "--hparams", {"pretrain_steps": 40, "batch_size": 32}))
     return folder
 
@@ -28,7 +30,7 @@ def model(sweep):
     return sweep / "model.safetensors"
 
 
-@pytest.mark.parametrize("algorithm", ["FEDORA", "FarconVAE"])
+@pytest.mark.parametrize("algorithm", EXPORTED)
 def test_an_exported_model_reproduces_its_records_test_metrics(table, sweep, tmp_path, algorithm):
     flags = ["--input_dir", sweep, "--dataset", "people", "--algorithm", algorithm, "--test_env", "s0"]
     assert "Warning" not in succeed("export", *flags, "--output", tmp_path / "model")
