@@ -10,6 +10,8 @@ from typing import Any
 
 from domainbed_fair.lib.hashing import digest
 
+LAUNCHING = "domainbed_fair.lib.replay"  # decides how steps are run, not what they compute
+
 
 def source_version(cls: type) -> str:
     """Covers the class, its parents, and the functions, classes and constants that they name, in turn.
@@ -27,7 +29,9 @@ def _version(cls: type) -> str:
     waiting = [(parent.__module__, parent.__qualname__) for parent in cls.__mro__]
     while waiting:
         place = module, name = waiting.pop()
-        if place in seen or not (module.partition(".")[0] in packages or _is_local(module)):
+        if place in seen or module == LAUNCHING:
+            continue
+        if not (module.partition(".")[0] in packages or _is_local(module)):
             continue
         seen.add(place)
         if found := _definitions(module).get(name):
