@@ -532,8 +532,9 @@ class FEDORAPlus(ERM, replayed=True):
 
     HPARAMS = {
         "fairness_level": 0.85,  # the DP wanted
-        "parity_margin": 0.05,  # what training rows must reach beyond it, since others fall short of them
+        "parity_margin": 0.1,  # what training rows must reach beyond it, since others fall short of them
         "parity_per_domain": True,
+        "parity_pooling": 0.01,  # a domain may fall short by this rate for each logit of price that it saves
         "parity_dual_lr": 1.0,
         "parity_start": ByKind(table=0.0, small_image=0.5, image=0.0),  # the share of steps without it
         "weight_averaging": 0.99,
@@ -559,7 +560,7 @@ class FEDORAPlus(ERM, replayed=True):
         given, self.steps = self.hparams, Counter()
         counts = data.cell_counts if given["parity_per_domain"] else data.cell_counts.sum(0, keepdims=True)
         ratio = min(given["fairness_level"] + given["parity_margin"], 1)
-        self.correction = ParityCorrection(counts, ratio, given["parity_dual_lr"])
+        self.correction = ParityCorrection(counts, ratio, given["parity_dual_lr"], given["parity_pooling"])
         self.synthetic_cell = len(counts) * data.num_groups
         self.heads = networks.WithSecondHead(self.featurizer, self.classifier, self.synthetic_cell + 1)
         self.also_train(self.heads.head)

@@ -92,7 +92,7 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
     # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
     scores = np.concatenate([part.values.mean(1) for part in found])
     accuracy, first = np.nan_to_num(scores[:, METRIC_INDEX["acc"]], nan=-1), found[0]
-    constant, balanced, floor = np.zeros(len(scores), bool), False, 0.0
+    constant, balanced, floor, error = np.zeros(len(scores), bool), False, 0.0, 0.0
     if first.counts is not None:
         predicted = np.concatenate([part.counts.sum((1, 2, 3)) for part in found if part.counts is not None])
         constant = np.count_nonzero(predicted, axis=1) < 2
@@ -112,7 +112,8 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
         keys += [np.where(accurate & ~unmeasured, unfairness, np.inf), unmeasured]
         level = first.run.header["hparams"].get("fairness_level")
         if level is not None and metric == first.run.header.get("fairness"):
-            keys.append(np.where(unfairness <= sign * level, -accuracy, np.inf))
+            useful = accuracy - floor > 2 * error  # an untrained network meets any level
+            keys.append(np.where(useful & (unfairness <= sign * level), -accuracy, np.inf))
     places = [(part.run, int(checkpoint)) for part in found for checkpoint in part.checkpoints]
     for index in np.lexsort([*keys, constant]):
         run, checkpoint = places[index]

@@ -24,11 +24,11 @@ def by_source(training, metric):
 
 
 def test_the_dial_sets_the_dp_of_new_rows_and_costs_accuracy(frame, tmp_path):
-    path, levels = write_table(frame, tmp_path), [0, 0.7, 0.9]
+    path, levels = write_table(frame, tmp_path), [0, 0.65, 0.85]
     free, *fair = (trained(path, "FEDORAPlus", 400, fairness_level=level, **SMALL) for level in levels)
     assert validation(free, "dp") < 0.6
     for training, level in zip(fair, levels[1:], strict=True):
-        assert level <= validation(training, "dp") <= level + 0.1
+        assert level <= validation(training, "dp") <= level + 0.15
     assert validation(free, "acc") > validation(fair[0], "acc") > validation(fair[1], "acc") > 0.7
 
 
@@ -39,6 +39,19 @@ def test_opposite_gaps_in_two_sources_do_not_cancel(frame, tmp_path):
     path = write_table(frame, tmp_path)
     each, pooled = (trained(path, "FEDORAPlus", 400, parity_per_domain=on, **SMALL) for on in (True, False))
     assert min(by_source(each, "dp")) > 0.8 and min(by_source(pooled, "dp")) < 0.65
+
+
+def test_pooling_draws_the_domains_prices_together():
+    scores = torch.randn(4000, generator=torch.Generator().manual_seed(0))
+    cells = torch.arange(len(scores)) % 4
+    scores -= 2.0 * (cells == 0)  # only the first domain has a gap
+    logits, chances, differences = torch.stack([0 * scores, scores], 1), torch.eye(4)[cells], []
+    for pooling in 0, 0.1, 1:
+        correction = ParityCorrection(np.ones((2, 2, 2)), 0.9, 1, pooling)
+        for _ in range(300):
+            correction.ascend(logits, chances, cells)
+        differences.append(correction.prices[0, 1] - correction.prices[2, 1])
+    assert differences[0] > differences[1] > differences[2] > 0
 
 
 def test_more_groups_and_classes(frame, tmp_path):
@@ -66,7 +79,9 @@ def test_with_known_cells_the_correction_meets_its_ratio_and_no_more(seed):
     offsets = torch.stack([torch.randperm(groups, generator=generator) for _ in range(domains)]).flatten()
     scores = 2 * torch.randn(len(cells), generator=generator) - 1.5 * offsets[cells]
     logits, chances = torch.stack([0 * scores, scores], 1), torch.eye(domains * groups)[cells]
-    correction = ParityCorrection(cells.bincount().view(domains, 1, groups).repeat(1, 2, 1).numpy(), ratio, 1)
+    correction = ParityCorrection(
+        cells.bincount().view(domains, 1, groups).repeat(1, 2, 1).numpy(), ratio, 1, 0
+    )
     for _ in range(500):
         correction.ascend(logits, chances, cells)
     for rows in (cells // groups == domain for domain in range(domains)):

@@ -76,6 +76,11 @@ def test_a_fairness_level_takes_the_most_accurate_that_meets_it():
     ]
 
 
+@pytest.mark.parametrize("untrained", [0.3, 0.605])
+def test_a_level_is_not_met_by_a_model_that_has_learned_nothing(untrained):
+    assert chosen([(untrained, 0.99), (0.8, 0.78), (0.79, 0.83)], hparams={"fairness_level": 0.85}) == 2
+
+
 def test_balanced_accuracy_stands_in_when_nothing_beats_the_majority():
     run = make_run([(0.61, 0.9), (0.58, 0.5)])
     run.values[1, ..., METRIC_INDEX["balanced_acc"]] = 0.7

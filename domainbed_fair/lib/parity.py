@@ -4,6 +4,9 @@ A cell is a (domain, group) pair. Each constraint, rate(cell) ≥ ratio · rate(
 linear in the decisions. So the Lagrangian's best decision adds to each class's score a price for each cell,
 times P(cell | x) / P(cell), and needs no z (Menon and Williamson, 2018). Here the scores are logits, which
 stay apart where probabilities round to 0 and 1.
+
+Domains that x hardly tells apart would need large, opposite prices, which cost accuracy everywhere else. So
+each domain's multipliers are drawn towards those of all.
 """
 
 import numpy as np
@@ -17,17 +20,20 @@ SETTLING = 0.03  # how fast the prices that predictions use follow the multiplie
 
 class ParityCorrection(nn.Module):
     shares: Tensor  # domain × group
+    domain_parts: Tensor  # of each pair of groups
     constrained: Tensor  # class: of two, only the positive one
     multipliers: Tensor  # domain × group held up × group held down × class
     prices: Tensor  # cell × class
 
-    def __init__(self, cell_counts: np.ndarray, ratio: float, step: float) -> None:
+    def __init__(self, cell_counts: np.ndarray, ratio: float, step: float, pooling: float) -> None:
         """`cell_counts` is domains × classes × groups."""
         super().__init__()
         domains, classes, groups = cell_counts.shape
-        self.ratio, self.step = ratio, step / (groups - 1)
+        self.ratio, self.step, self.pooling = ratio, step / (groups - 1), pooling
         shares = torch.tensor(cell_counts.sum(1) / cell_counts.sum()).float()
         self.register_buffer("shares", shares.where(shares > 0, 1), persistent=False)
+        pairs = _pair_sizes(shares[..., None])
+        self.register_buffer("domain_parts", pairs / pairs.sum(0).clamp(min=1e-12), persistent=False)
         self.register_buffer("constrained", torch.arange(classes) >= (classes == 2), persistent=False)
         self.register_buffer("multipliers", torch.zeros(domains, groups, groups, classes))
         self.register_buffer("prices", torch.zeros(domains * groups, classes))
@@ -45,11 +51,15 @@ class ParityCorrection(nn.Module):
         sizes = members.sum(0).view(*self.shares.shape, 1)
         rates = (members.T @ decisions).unflatten(0, self.shares.shape) / sizes.clamp(min=1)
         shortfalls = self.ratio * rates[:, None] - rates[:, :, None]
-        # A pair counts by its smaller cell, whose price then moves at one pace however rare it is.
-        weights = sizes[:, None] * sizes[:, :, None] / (sizes[:, None] + sizes[:, :, None]).clamp(min=1)
-        self.multipliers.add_(self.constrained * weights * shortfalls, alpha=self.step / len(cells))
-        self.multipliers.clamp_(min=0)
+        apart = self.multipliers - self.domain_parts * self.multipliers.sum(0)
+        slope = self.constrained * _pair_sizes(sizes / len(cells)) * shortfalls - self.pooling * apart
+        self.multipliers.add_(slope, alpha=self.step).clamp_(min=0)
         self.prices.lerp_(prices, SETTLING)
+
+
+def _pair_sizes(shares: Tensor) -> Tensor:
+    """A pair counts about as its smaller cell, whose price then moves at one pace however rare it is."""
+    return 1 / (1 / shares[:, None] + 1 / shares[:, :, None])
 
 
 def independence_weights(cell_counts: np.ndarray) -> Tensor:
