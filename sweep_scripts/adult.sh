@@ -4,4 +4,4 @@ source "$(dirname "$0")/common.sh"
 
 launch adult Adult --n_hparams 3 --single_test_envs
 launch adult Adult --n_hparams 3 --algorithms ERM FEDORA FEDORAPlus
-launch adult Adult --n_hparams 1 --single_test_envs --algorithms "$(dirname "$0")/fairlearn_baseline.py:Fairlearn"
+launch adult Adult --n_hparams 1 --single_test_envs --algorithms sweep_scripts.fairlearn_baseline:Fairlearn

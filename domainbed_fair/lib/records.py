@@ -132,7 +132,7 @@ class Sweep:
 
 
 def find_sweeps(input_dir: str | Path) -> list[Sweep]:
-    """Every sweep beneath the folder, which may also be one job's folder or one pack."""
+    """Every sweep beneath the folder, which may also be one job's folder or one pack. Packs come first."""
     root = Path(input_dir)
     if not root.exists():
         raise UserError(f"there is no folder {root}")
@@ -140,6 +140,7 @@ def find_sweeps(input_dir: str | Path) -> list[Sweep]:
         plan, runs = read_pack(root)
         return [_read_jobs(Sweep(root.resolve().parent.name, runs, [], plan), [])]
     sweeps = [read_sweep(folder, name) for folder, name in _sweep_folders(root, root.resolve().name)]
+    sweeps.sort(key=lambda sweep: sweep.plan.launched)  # so that a terminal ends on the latest
     if (root / job_folders.RESULTS).exists():
         sweeps.insert(0, _read_jobs(Sweep(root.resolve().name, [], [], Plan()), [root]))
     if not sweeps:

@@ -12,8 +12,8 @@ from domainbed_fair.lib.sweep_plan import delete_jobs, incomplete_jobs, status_o
 from domainbed_fair.scripts import flags
 
 QUICK_START = (
-    "--datasets Adult --algorithms ERM FEDORA_NoT FEDORA --n_hparams 1 --n_trials 2 --single_test_envs "
-    "--output_dir results/quickstart --skip_confirmation"
+    "--datasets Adult --algorithms ERM FEDORA_NoT FEDORA FEDORAPlus --n_hparams 1 --n_trials 2 "
+    "--single_test_envs --output_dir results/quickstart --skip_confirmation"
 )
 LINES_SHOWN = 20
 
