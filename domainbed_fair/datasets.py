@@ -168,9 +168,7 @@ class ImageDataset(MultipleDomainDataset):
     def load(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
         networks.check_backbone(settings)
         if folder_layout.has_layout(folder := root / cls.__name__):
-            samples = tables.with_images(
-                folder_layout.read_layout(folder), folder, settings.get("image_size", 28)
-            )
+            samples = tables.with_images(folder_layout.read_layout(folder), folder, settings["image_size"])
         else:
             samples = cls.read(root, settings)
         return embedding.embedded(samples, settings) if settings.get("freeze_backbone") else samples
@@ -227,11 +225,12 @@ class ccMNIST(ImageDataset):
     DATA_HPARAMS = {
         **{name: ImageDataset.DATA_HPARAMS[name] for name in ("backbone_weights", "resnet18", "precision")},
         "backbone": "small_cnn",
+        "image_size": 28,
     }
 
     @classmethod
     def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
-        return mnist.read_ccmnist(root / "MNIST" / "raw")
+        return mnist.read_ccmnist(root / "MNIST" / "raw", settings["image_size"])
 
 
 class FairFace(ImageDataset):

@@ -74,7 +74,9 @@ class Training:
                 log.info("Resuming at step %d", first)
                 yield from self.records
             self.algorithm.train()
-            replayer = Replayer(self.algorithm, self.device, enabled=self.algorithm.REPLAYED)
+            # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
+            replayed = self.algorithm.REPLAYED and self.data.kind != "image"
+            replayer = Replayer(self.algorithm, self.device, enabled=replayed)
             terms: dict[str, list[Any]] = collections.defaultdict(list)
             started, previous = time.perf_counter(), first - 1
             for step in progress(range(first, self.steps), self.job.algorithm_name):

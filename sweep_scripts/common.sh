@@ -7,3 +7,7 @@ launch() {
   python -m domainbed_fair.scripts.sweep launch --output_dir "results/$1" --datasets "$2" "${@:3}" \
     --skip_confirmation ${flags[@]+"${flags[@]}"}
 }
+
+# FEDORA's paper: its 19 baselines, its method and ablations, and ours. Read the leave-one-domain-out tables.
+paper=(--steps 8001 --algorithms ColorJitter ERM IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN DDG MBDG DDG_FC
+  MBDG_FC EIIL FarconVAE FCR FTCS FATDM FEDORA FEDORA_NoEa FEDORA_NoT FEDORA_NoFair FEDORAPlus)

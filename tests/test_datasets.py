@@ -102,6 +102,8 @@ def test_ccmnist_colours(tmp_path):
     samples = load("ccMNIST", tmp_path)
     assert np.array_equal(samples.x[:, 14, 14], 255 * np.eye(3)[samples.domain])
     assert np.array_equal(samples.x[:, 0, 0], 255 * np.repeat(samples.z[:, None], 3, 1))
+    larger = load("ccMNIST", tmp_path, image_size=84)
+    assert larger.x.shape[1:] == (84, 84, 3) and np.array_equal(larger.x[:, 43, 43], samples.x[:, 14, 14])
 
 
 def test_fairface_labels_also_after_a_spreadsheet(data_dir, tmp_path):

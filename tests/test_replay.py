@@ -116,6 +116,16 @@ def test_replayed_steps_equal_plain_ones(dataset, name, hparams, request, monkey
 
 
 @needs_gpu
+def test_a_step_that_waits_for_the_gpu_is_not_replayed():
+    replayer, total = (
+        replay.Replayer(torch.nn.Identity(), torch.device("cuda")),
+        torch.zeros((), device="cuda"),
+    )
+    values = [replayer((), lambda: {"sum": total.add_(total.item() + 1)})["sum"].item() for _ in range(5)]
+    assert values == [1, 3, 7, 15, 31] and not replayer.recordings
+
+
+@needs_gpu
 @pytest.mark.parametrize("name", ["FEDORA", "IRM", "FTCS", "LAFTR"])
 def test_a_job_resumes_on_a_gpu(name, table, tmp_path, monkeypatch):
     monkeypatch.setattr("domainbed_fair.lib.checkpoints.SHORTEST_INTERVAL", 0)

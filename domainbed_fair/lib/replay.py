@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Replayer:
         self.optimizers = optimizers or [value for value in held if isinstance(value, torch.optim.Optimizer)]
         self.counters = [module for module in model.modules() if isinstance(module, Counter)]
         self.steps_taken: collections.Counter[Hashable] = collections.Counter()
+        self.plain: set[Hashable] = {None}  # the phases that cannot be recorded
         self.recordings: dict[Hashable, _Recording] = {}
         self.rate = torch.zeros((), device=device)
 
@@ -63,8 +65,8 @@ class Replayer:
                 counter.next()
         else:
             self.steps_taken[phase] += 1
-            if phase is None or self.steps_taken[phase] <= WARM_UP_STEPS:
-                with self._on_recording_stream():
+            if phase in self.plain or self.steps_taken[phase] <= WARM_UP_STEPS:
+                with self._on_recording_stream(), self._watching(phase):
                     return dict(zip(*self._in_place(step, batches), strict=True))
             recording = self.recordings[phase] = self._record(step, batches)
         recording.graph.replay()
@@ -98,6 +100,22 @@ class Replayer:
             if getattr(module, name) is not buffer:
                 setattr(module, name, buffer.copy_(getattr(module, name)))
         return list(terms), values
+
+    @contextlib.contextmanager
+    def _watching(self, phase: Hashable) -> Iterator[None]:
+        """A step that waits for the GPU, say to fetch images that did not fit on it, cannot be recorded."""
+        if self.steps_taken[phase] != WARM_UP_STEPS:
+            yield
+            return
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        if any("synchronizing" in str(warning.message) for warning in caught or ()):
+            self.plain.add(phase)
 
     @contextlib.contextmanager
     def _on_recording_stream(self) -> Iterator[None]:

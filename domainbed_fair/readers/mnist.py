@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.samples import Samples
@@ -14,7 +15,7 @@ from domainbed_fair.readers.locations import require
 FLIP_CHANCES = {"R": 0.1, "G": 0.3, "B": 0.465}  # z is y, flipped this often
 
 
-def read_ccmnist(folder: Path) -> Samples:
+def read_ccmnist(folder: Path, size: int) -> Samples:
     ink = np.concatenate([_read_idx(folder, f"{part}-images-idx3-ubyte") for part in ("train", "t10k")])
     digits = np.concatenate([_read_idx(folder, f"{part}-labels-idx1-ubyte") for part in ("train", "t10k")])
     order = np.random.RandomState(0).permutation(len(digits))  # NumPy promises never to change this stream
@@ -25,6 +26,8 @@ def read_ccmnist(folder: Path) -> Samples:
         rows = np.flatnonzero((domain == env) & (y == label))  # in random order, so the share is exact
         z[rows[: round(chance * len(rows))]] = 1 - label
 
+    if size != ink.shape[1]:
+        ink = np.stack([Image.fromarray(d).resize((size, size), Image.Resampling.BILINEAR) for d in ink])
     white = (255 * z).astype(np.uint8)[:, None, None]
     x = np.empty((*ink.shape, 3), np.uint8)
     for channel in range(3):  # ink fills the domain's own channel, and empties the others
