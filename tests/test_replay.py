@@ -94,12 +94,14 @@ def test_a_subclass_is_not_replayed_unless_it_says_so():
 
 
 @pytest.fixture
-def deterministic_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+def deterministic_kernels():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @needs_gpu
-@pytest.mark.usefixtures("deterministic_convolutions")
+@pytest.mark.usefixtures("deterministic_kernels")
 @pytest.mark.parametrize(("dataset", "name", "hparams"), CASES)
 def test_replayed_steps_equal_plain_ones(dataset, name, hparams, request, monkeypatch, tmp_path):
     replays, real_replay, finished = [], torch.cuda.CUDAGraph.replay, []

@@ -114,7 +114,7 @@ class Replayer:
                 yield
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-        if any("synchronizing" in str(warning.message) for warning in caught or ()):
+        if any("called a synchronizing" in str(warning.message) for warning in caught or ()):
             self.plain.add(phase)
 
     @contextlib.contextmanager
