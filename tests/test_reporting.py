@@ -47,9 +47,9 @@ def test_text_tables(sweep):
         "Legend",
     ):
         assert part in printed
-    assert (
-        "FEDORA_NoT [fair_dual_lr=0.0," in printed and "`sweep launch` without --single_test_envs" in printed
-    )
+    unwrapped = " ".join(printed.split())
+    assert "FEDORA_NoT [fair_dual_lr=0.0," in unwrapped
+    assert "`sweep launch` without --single_test_envs" in unwrapped
 
 
 def test_csv(sweep, tmp_path):

@@ -101,6 +101,13 @@ def test_leave_one_out_needs_every_pair_and_reads_the_held_out_source():
     assert select([single, pairs[0]], 0, "leave_one_out", ACCURATE) is None
 
 
+def test_algorithms_without_paired_runs_are_one_note_and_no_rows():
+    paired = [make_run([(0.7, 1)], envs) for envs in [(0,), (0, 1), (0, 2)]]
+    runs = [*paired, *(make_run([(0.7, 1)], algorithm=name) for name in "BC")]
+    grid = results_grid(Results(results_of(runs)[0].experiment, "leave_one_out", FAIR), ["acc"])
+    assert len(grid.rows) == 3 and sum(note.startswith("- B, C have no result") for note in grid.notes) == 1
+
+
 @pytest.mark.parametrize("rule", ["training_domain", "leave_one_out"])
 @pytest.mark.parametrize("seed", range(10))
 def test_neither_the_target_nor_the_order_of_runs_changes_a_choice(seed, rule):

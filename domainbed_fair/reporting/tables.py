@@ -1,5 +1,6 @@
 """What the tables say, in a form that text, Markdown, LaTeX and HTML all render."""
 
+import collections
 import math
 import re
 from collections.abc import Sequence
@@ -88,11 +89,12 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     columns: list[int | str] = [*results.envs, *[AVERAGE, WORST] * (len(results.envs) > 1)]
     names = [experiment.environments[column] if isinstance(column, int) else column for column in columns]
     grid = Grid(f"{title}: {' / '.join(map(title_of, shown))}", ["Algorithm", "by", *names], label_columns=2)
-    grid.rows = [[Cell.of(label), Cell.of(results.criterion_of(label))] for label in results.labels]
+    labels = [label for label in results.labels if label not in results.cells or results.selected(label)]
+    grid.rows = [[Cell.of(label), Cell.of(results.criterion_of(label))] for label in labels]
     most_trials = max(len(cell) for row in results.cells.values() for cell in row.values())
     for column in columns:
         figures = [_figures(results, column, metric) for metric in shown]
-        for row, label in zip(grid.rows, results.labels, strict=True):
+        for row, label in zip(grid.rows, labels, strict=True):
             if not results.estimate(label, column, "acc").trials:
                 row.append(Cell.of("-"))
                 continue
@@ -103,11 +105,8 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     used = {mark for row in grid.rows for cell in row for mark in cell.marks}
     grid.notes = [f"{most_trials} trial{'s' * (most_trials > 1)}; {experiment.setting}."]
     grid.notes += [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
-    for label, by_env in results.cells.items():
-        if empty := [experiment.environments[env] for env, cell in by_env.items() if not cell]:
-            grid.notes.append(
-                f"- {label} has no result for {', '.join(empty)}: {_why_empty(results, label)}."
-            )
+    grid.notes += _missing(results)
+    for label in results.cells:
         if failed := sum(
             bool(choice.run.header.get("first_stage_failed")) for choice in results.selected(label)
         ):
@@ -123,6 +122,18 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
         if skip["algorithm"] not in results.cells
     ]
     return grid
+
+
+def _missing(results: Results) -> list[str]:
+    """One note for all the rows that lack the same domains for the same reason."""
+    lacking = collections.defaultdict(list)
+    for label, by_env in results.cells.items():
+        if empty := [results.experiment.environments[env] for env, cell in by_env.items() if not cell]:
+            lacking[f"{', '.join(empty)}: {_why_empty(results, label)}"].append(label)
+    return [
+        f"- {', '.join(labels)} {'has' if len(labels) == 1 else 'have'} no result for {what}."
+        for what, labels in lacking.items()
+    ]
 
 
 def baseline_of(results: Results, given: str | None) -> str | None:
