@@ -27,7 +27,8 @@ def read_ccmnist(folder: Path, size: int) -> Samples:
         z[rows[: round(chance * len(rows))]] = 1 - label
 
     if size != ink.shape[1]:
-        ink = np.stack([Image.fromarray(d).resize((size, size), Image.Resampling.BILINEAR) for d in ink])
+        resized = (Image.fromarray(digit).resize((size, size), Image.Resampling.BILINEAR) for digit in ink)
+        ink = np.stack([np.asarray(digit) for digit in resized])
     white = (255 * z).astype(np.uint8)[:, None, None]
     x = np.empty((*ink.shape, 3), np.uint8)
     for channel in range(3):  # ink fills the domain's own channel, and empties the others
