@@ -203,7 +203,7 @@ def test_refusals(frame, tmp_path, change, flags, cause):
         ("a.csv", b"x,label,group,site\n1,0,f,a\n1,2,0,f,a\n", "Expected 4 columns, got 5"),
         ("a.xlsx", b"not a workbook", "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read"),
-        ("a.csv.gz", gzip.compress(b"x,label,group,site\n" * 999)[:-9], "cannot be read"),
+        ("a.csv.gz", gzip.compress(b"x,label,group,site\n" * 999, mtime=0)[:-9], "cannot be read"),
     ],
 )
 def test_broken_files(tmp_path, name, content, cause):
