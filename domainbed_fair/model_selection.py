@@ -92,12 +92,17 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
     # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
     scores = np.concatenate([part.values.mean(1) for part in found])
     accuracy, first = np.nan_to_num(scores[:, METRIC_INDEX["acc"]], nan=-1), found[0]
-    constant, balanced, floor, error = np.zeros(len(scores), bool), False, 0.0, 0.0
+    places = [(part.run, int(checkpoint)) for part in found for checkpoint in part.checkpoints]
+    constant = untrained = np.zeros(len(scores), bool)
+    balanced, floor, error = False, 0.0, 0.0
     if first.counts is not None:
         predicted = np.concatenate([part.counts.sum((1, 2, 3)) for part in found if part.counts is not None])
         constant = np.count_nonzero(predicted, axis=1) < 2
         floor, error = _majority_accuracy(first.counts[0], majority_class(first.run, env))
-        balanced = criterion.name == "fair" and accuracy.max() - floor <= 2 * error
+        beats_majority = accuracy - floor > 2 * error
+        # Random weights are not constant, so they would stand for a run that collapsed, and look fair.
+        untrained = np.array([run.series["step"][at] == 0 for run, at in places]) & ~beats_majority
+        balanced = criterion.name == "fair" and not beats_majority.any()
         if balanced and not np.isnan(scores[:, METRIC_INDEX["balanced_acc"]]).any():
             accuracy, floor = scores[:, METRIC_INDEX["balanced_acc"]], 1 / predicted.shape[1]
 
@@ -107,15 +112,14 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
         sign = -1 if METRICS[metric].higher_is_better else 1
         unfairness = sign * scores[:, METRIC_INDEX[metric]]
         unmeasured = np.isnan(unfairness)
-        best = accuracy[~constant].max(initial=-1)
+        best = accuracy[~(constant | untrained)].max(initial=-1)
         accurate = accuracy >= min(floor + GAIN_KEPT * (best - floor), best) - 1e-12
         keys += [np.where(accurate & ~unmeasured, unfairness, np.inf), unmeasured]
         level = first.run.header["hparams"].get("fairness_level")
         if level is not None and metric == first.run.header.get("fairness"):
             useful = accuracy - floor > 2 * error  # an untrained network meets any level
             keys.append(np.where(useful & (unfairness <= sign * level), -accuracy, np.inf))
-    places = [(part.run, int(checkpoint)) for part in found for checkpoint in part.checkpoints]
-    for index in np.lexsort([*keys, constant]):
+    for index in np.lexsort([*keys, constant, untrained]):
         run, checkpoint = places[index]
         yield Selected(
             run,

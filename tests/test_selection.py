@@ -81,6 +81,14 @@ def test_a_level_is_not_met_by_a_model_that_has_learned_nothing(untrained):
     assert chosen([(untrained, 0.99), (0.8, 0.78), (0.79, 0.83)], hparams={"fairness_level": 0.85}) == 2
 
 
+@pytest.mark.parametrize("criterion", [FAIR, ACCURATE])
+def test_a_run_that_collapsed_is_shown_as_such_and_not_by_its_random_first_weights(criterion):
+    run = make_run([(0.3, 0.99), "constant"])
+    run.values[0, ..., METRIC_INDEX["balanced_acc"]], run.values[1, ..., METRIC_INDEX["acc"]] = 0.52, 0.6
+    assert select([run], 0, "training_domain", criterion).constant
+    assert chosen([(0.8, 0.5), "constant"], criterion) == 0  # a first stage may have trained it
+
+
 def test_balanced_accuracy_stands_in_when_nothing_beats_the_majority():
     run = make_run([(0.61, 0.9), (0.58, 0.5)])
     run.values[1, ..., METRIC_INDEX["balanced_acc"]] = 0.7
