@@ -17,19 +17,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses, networks
+from domainbed_fair.data import augment
+from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
+from domainbed_fair.data.data_info import DataInfo, with_data
 from domainbed_fair.generators.ddg import Swapper
 from domainbed_fair.generators.farcon import FarconAutoencoder
 from domainbed_fair.generators.munit import MUNIT
 from domainbed_fair.generators.reference import Reference
 from domainbed_fair.generators.transformation import StyleTransformation, Transformation
 from domainbed_fair.generators.translators import Translators
-from domainbed_fair.lib import augment, correlation_shift, plugins
-from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
-from domainbed_fair.lib.data_info import DataInfo, with_data
+from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.lib.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
-from domainbed_fair.lib.parity import ParityCorrection, independence_weights
+from domainbed_fair.optim import correlation_shift
+from domainbed_fair.optim.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
+from domainbed_fair.optim.parity import ParityCorrection, independence_weights
 
 log = logging.getLogger(__name__)
 

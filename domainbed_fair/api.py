@@ -14,14 +14,14 @@ from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.hashing import digest
 from domainbed_fair.lib.job_args import Arguments, JobArgs, LaunchOptions, SweepShape
-from domainbed_fair.lib.job_folders import RESULTS
-from domainbed_fair.lib.records import read_records
 from domainbed_fair.model_selection import Criterion
+from domainbed_fair.records.job_folders import RESULTS
+from domainbed_fair.records.runs import read_records
 from domainbed_fair.reporting.results import CSV_COLUMNS, collect, csv_rows
 
 if TYPE_CHECKING:
     from domainbed_fair.algorithms import Algorithm
-    from domainbed_fair.lib.prediction import Predictor
+    from domainbed_fair.deploy.prediction import Predictor
 
 __all__ = ["UserError"]
 
@@ -83,7 +83,8 @@ def train(
     **flags: Any,
 ) -> pd.DataFrame:
     """Run one job, and return its records. The last step's model is `output_dir/model.safetensors`."""
-    from domainbed_fair.lib import jobs, running
+    from domainbed_fair.sweeps import running
+    from domainbed_fair.training import jobs
 
     own = {"algorithm": _spec(algorithm), "test_envs": _several(test_envs)}
     running.run_job(jobs.plan_job(JobArgs.of(_given(dataset, output_dir, flags, JobArgs) | own)))
@@ -98,14 +99,17 @@ def sweep(
     **flags: Any,
 ) -> pd.DataFrame:
     """Run a sweep's unfinished jobs, and return its `results`. Raises if a job fails."""
-    from domainbed_fair.lib.sweeping import plan_sweep
+    from domainbed_fair import command_launchers
+    from domainbed_fair.sweeps.planning import plan_sweep
 
     given = _given(dataset, output_dir, flags, JobArgs, SweepShape, LaunchOptions)
     given |= {
         "datasets": [given["dataset"]],
         "algorithms": [_spec(algorithm) for algorithm in _several(algorithms)],
     }
-    if failures := plan_sweep(JobArgs.of(given), SweepShape.of(given)).launch(LaunchOptions.of(given)):
+    options = LaunchOptions.of(given)
+    launcher = command_launchers.find(options.command_launcher)
+    if failures := plan_sweep(JobArgs.of(given), SweepShape.of(given)).launch(launcher, options):
         raise RuntimeError(f"{len(failures)} jobs failed; the first: {failures[0]}")
     return results(output_dir)
 
@@ -122,7 +126,7 @@ def export(
     input_dir: str | Path, algorithm: str, output: str | Path, test_env: int | str | None = None, **flags: Any
 ) -> "Predictor":
     """Write the selected model, and return it."""
-    from domainbed_fair.lib.exporting import ExportArgs, export_model
+    from domainbed_fair.deploy.exporting import ExportArgs, export_model
 
     _refuse_unknown(flags, ExportArgs)
     export_model(
@@ -134,7 +138,7 @@ def export(
 
 
 def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
-    from domainbed_fair.lib.prediction import Predictor
+    from domainbed_fair.deploy.prediction import Predictor
 
     return Predictor.load(path, algorithm)
 

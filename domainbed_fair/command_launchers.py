@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from domainbed_fair.lib import devices, machine, plugins
+from domainbed_fair.lib import devices, plugins
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.job_args import LaunchOptions
-from domainbed_fair.lib.jobs import Job, Launcher
-from domainbed_fair.lib.workers import Seat, run_on_workers
+from domainbed_fair.sweeps import machine
+from domainbed_fair.sweeps.workers import Seat, run_on_workers
+from domainbed_fair.training.jobs import Job, Launcher
 
 REGISTRY: dict[str, Callable[[list[str]], object]] = {}  # for launchers in DomainBed's style
 
@@ -59,7 +60,7 @@ def multi_gpu(jobs: Sequence[Job], options: LaunchOptions) -> dict[str, str]:
 def slurm(jobs: Sequence[Job], options: LaunchOptions) -> dict[str, str]:
     """One job array, each task of which runs a bundle of jobs through the local launcher."""
     try:
-        from domainbed_fair.lib.slurm import run_on_slurm
+        from domainbed_fair.sweeps.slurm import run_on_slurm
     except ImportError as error:
         raise UserError("the slurm launcher needs submitit: pip install '.[slurm]'") from error
     return run_on_slurm(jobs, options, local)

@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from domainbed_fair import algorithms, hparams_registry
-from domainbed_fair.lib import devices, synthetic
-from domainbed_fair.lib.checkpoints import load_training_state, training_state
+from domainbed_fair.lib import devices
 from domainbed_fair.lib.job_args import JobArgs
-from domainbed_fair.lib.jobs import Pairing
-from domainbed_fair.training import Training
+from domainbed_fair.optim.checkpoints import load_training_state, training_state
+from domainbed_fair.readers import synthetic
+from domainbed_fair.training.jobs import Pairing
+from domainbed_fair.training.loop import Training
 
 QUICK = {"pretrain_steps": 5, "pretrain_batch_size": 8, "batch_size": 8, "generator_width": 8}
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16}

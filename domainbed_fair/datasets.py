@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from domainbed_fair import networks
-from domainbed_fair.lib import embedding
+from domainbed_fair.data.encoding import TableEncoding
+from domainbed_fair.data.inputs import Inputs, image_inputs, table_inputs
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.distributions import Choice, Kind, LogUniform, Option, as_distribution
-from domainbed_fair.lib.encoding import TableEncoding
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.files import stamp
-from domainbed_fair.lib.inputs import Inputs, image_inputs, table_inputs
 from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.lib.samples import Samples
-from domainbed_fair.readers import census, faces, folder_layout, mnist, nysf, tables, yfcc
+from domainbed_fair.readers import census, embedding, faces, folder_layout, mnist, nysf, tables, yfcc
 
 _CLASSES: dict[str, type["MultipleDomainDataset"]] = {}
 DATASETS: list[str] = []

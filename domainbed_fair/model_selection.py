@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.lib.records import IN, METRIC_INDEX, OUT, Run
 from domainbed_fair.metrics import FAIRNESS_METRICS, METRICS
+from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run
 
 RULES = {
     "training_domain": "training-domain validation",

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from domainbed_fair.lib.data_info import DataInfo, HParams, with_data
+from domainbed_fair.data.data_info import DataInfo, HParams, with_data
+from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform
-from domainbed_fair.lib.encoding import TableEncoding
 from domainbed_fair.lib.errors import UserError, unknown
 
 LEARNING_RATE = ByKind(

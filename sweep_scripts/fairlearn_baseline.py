@@ -6,7 +6,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
 
 from domainbed_fair.algorithms import Algorithm, Minibatches
-from domainbed_fair.lib.batches import Rows, Unlabeled
+from domainbed_fair.data.batches import Rows, Unlabeled
 from domainbed_fair.lib.hashing import digest
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import write_table
 
-from domainbed_fair.lib import synthetic
+from domainbed_fair.readers import synthetic
 
 torch.set_num_threads(1)
 

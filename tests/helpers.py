@@ -8,11 +8,11 @@ import torch
 
 from domainbed_fair import algorithms
 from domainbed_fair.__main__ import main
-from domainbed_fair.lib import synthetic
 from domainbed_fair.lib.job_args import JobArgs
-from domainbed_fair.lib.jobs import plan_job
-from domainbed_fair.lib.records import read_records
-from domainbed_fair.training import Training
+from domainbed_fair.readers import synthetic
+from domainbed_fair.records.runs import read_records
+from domainbed_fair.training.jobs import plan_job
+from domainbed_fair.training.loop import Training
 
 ROLES = ["--label", "label", "--sensitive", "group", "--domain", "site"]
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16, "batch_size": 16}

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from helpers import first_batch, prepared, trained, validation, weights, write_table
 
 from domainbed_fair import algorithms, datasets, hparams_registry, losses
+from domainbed_fair.data.batches import Unlabeled
 from domainbed_fair.generators import reference
-from domainbed_fair.lib import synthetic
-from domainbed_fair.lib.batches import Unlabeled
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.readers import synthetic
 
 QUICK = {"pretrain_steps": 100}
 ADAPTING = {"task": "domain_adaptation"}

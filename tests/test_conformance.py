@@ -4,9 +4,9 @@ import torch.nn.functional as F
 from helpers import VARIANTS, first_batch, prepared
 
 from domainbed_fair import algorithms, check_algorithm, hparams_registry
+from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
+from domainbed_fair.data.inputs import tensor_inputs
 from domainbed_fair.generators.base import FirstStage
-from domainbed_fair.lib.batches import Batch, Cells, Partners, Rows, Unlabeled
-from domainbed_fair.lib.inputs import tensor_inputs
 
 
 @pytest.mark.parametrize(("name", "hparams"), VARIANTS)

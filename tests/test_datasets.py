@@ -15,8 +15,8 @@ from PIL import Image
 
 from domainbed_fair import datasets
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.records import read_records
 from domainbed_fair.readers import faces, nysf, yfcc
+from domainbed_fair.records.runs import read_records
 
 
 def load(name, root, **hparams):

@@ -10,7 +10,7 @@ import pytest
 from helpers import succeed
 
 from domainbed_fair import algorithms, command_launchers, datasets, hparams_registry
-from domainbed_fair.lib import downloads, synthetic
+from domainbed_fair.readers import downloads, synthetic
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,7 +8,7 @@ from helpers import run
 from test_datasets import jpeg, load, write_yfcc
 
 from domainbed_fair import datasets
-from domainbed_fair.lib import downloads
+from domainbed_fair.readers import downloads
 
 CONTENT = b"digits" * 1000
 

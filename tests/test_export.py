@@ -5,8 +5,8 @@ from helpers import ROLES, SMALL_IMAGES, launch, prepared, refusal, succeed, wri
 
 import domainbed_fair
 from domainbed_fair import algorithms
-from domainbed_fair.lib import synthetic
 from domainbed_fair.metrics import METRICS
+from domainbed_fair.readers import synthetic
 
 EXPORTED = ["FEDORA", "FarconVAE", "FEDORAPlus"]
 

@@ -5,11 +5,12 @@ from helpers import prepared, trained, validation, write_table
 
 from domainbed_fair import datasets, hparams_registry, metrics
 from domainbed_fair.algorithms import FEDORAPlus
-from domainbed_fair.lib import augment, synthetic
-from domainbed_fair.lib.data_info import DataInfo
+from domainbed_fair.data import augment
+from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.optimization import WeightAverage
-from domainbed_fair.lib.parity import ParityCorrection, independence_weights
+from domainbed_fair.optim.optimization import WeightAverage
+from domainbed_fair.optim.parity import ParityCorrection, independence_weights
+from domainbed_fair.readers import synthetic
 
 SMALL = {"quantile_bins": 8, "batch_size": 128}
 

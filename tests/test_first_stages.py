@@ -8,13 +8,13 @@ import torch
 from helpers import ROLES, SMALL_IMAGES, first_batch, prepared, succeed, trained, weights
 from PIL import Image
 
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import with_data
+from domainbed_fair.data.inputs import tensor_inputs
+from domainbed_fair.diagnostics import shift
 from domainbed_fair.generators import quality
 from domainbed_fair.generators.transformation import Transformation
 from domainbed_fair.hparams_registry import default_hparams
-from domainbed_fair.lib import shift
-from domainbed_fair.lib.batches import Rows
-from domainbed_fair.lib.data_info import with_data
-from domainbed_fair.lib.inputs import tensor_inputs
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import comparable_records, launch, run, succeed
 
-from domainbed_fair.lib import checkpoints
+from domainbed_fair.optim import checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

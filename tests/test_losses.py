@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from sklearn.metrics.pairwise import rbf_kernel
 
 from domainbed_fair import losses, metrics
-from domainbed_fair.lib import correlation_shift
-from domainbed_fair.lib.data_info import with_data
+from domainbed_fair.data.data_info import with_data
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.optimization import Multiplier, RunningGap
+from domainbed_fair.optim import correlation_shift
+from domainbed_fair.optim.optimization import Multiplier, RunningGap
 
 
 def close(value, **tolerance):

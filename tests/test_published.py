@@ -8,9 +8,9 @@ import pytest
 
 from domainbed_fair import algorithms
 from domainbed_fair.lib.job_args import JobArgs
-from domainbed_fair.lib.jobs import Pairing, refuse_unused_hparams
-from domainbed_fair.lib.records import read_pack
+from domainbed_fair.records.packs import read_pack
 from domainbed_fair.scripts.sweep import make_parser
+from domainbed_fair.training.jobs import Pairing, refuse_unused_hparams
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(set((ROOT / "sweep_scripts").glob("*.sh")) - {ROOT / "sweep_scripts" / "common.sh"})

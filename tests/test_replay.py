@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map
 
 from domainbed_fair import algorithms, hparams_registry
 from domainbed_fair.generators.base import FirstStage
-from domainbed_fair.lib import replay
-from domainbed_fair.lib.checkpoints import Checkpoint
-from domainbed_fair.lib.optimization import Counter
+from domainbed_fair.optim import replay
+from domainbed_fair.optim.checkpoints import Checkpoint
+from domainbed_fair.optim.optimization import Counter
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 REPLAYED = [variant for variant in VARIANTS if algorithms.get_algorithm_class(variant[0]).REPLAYED]
@@ -130,8 +130,8 @@ def test_a_step_that_waits_for_the_gpu_is_not_replayed():
 @needs_gpu
 @pytest.mark.parametrize("name", ["FEDORA", "IRM", "FTCS", "LAFTR"])
 def test_a_job_resumes_on_a_gpu(name, table, tmp_path, monkeypatch):
-    monkeypatch.setattr("domainbed_fair.lib.checkpoints.SHORTEST_INTERVAL", 0)
-    monkeypatch.setattr("domainbed_fair.lib.checkpoints.INTERVAL_PER_SAVING_TIME", 0)
+    monkeypatch.setattr("domainbed_fair.optim.checkpoints.SHORTEST_INTERVAL", 0)
+    monkeypatch.setattr("domainbed_fair.optim.checkpoints.INTERVAL_PER_SAVING_TIME", 0)
     whole = short_job(table, name, {}, "cuda", steps=22)
     list(whole.run(Checkpoint(tmp_path, whole.device)))
     resumed = short_job(table, name, {}, "cuda", steps=22)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from helpers import ROLES, launch, refusal, succeed, write_table
 
-from domainbed_fair.lib import synthetic
+from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting.tradeoff import pareto_front
 
 HOSTILE = ["=1+1", "<script>alert(1)</script>", r"[a] 50% & $x_1$ \input{b} #~^|", "*中文* Łódź"]

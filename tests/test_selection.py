@@ -7,9 +7,10 @@ import pytest
 from helpers import succeed
 
 from domainbed_fair import metrics
-from domainbed_fair.lib.records import IN, METRIC_INDEX, OUT, Run, Sweep
-from domainbed_fair.lib.sweep_plan import Plan
 from domainbed_fair.model_selection import Criterion, select
+from domainbed_fair.records.finding import Sweep
+from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run
+from domainbed_fair.records.sweep_plan import Plan
 from domainbed_fair.reporting.comparison import Comparison
 from domainbed_fair.reporting.experiments import experiments_of
 from domainbed_fair.reporting.results import AVERAGE, MAJORITY, TRUE_LABELS, WORST, Results

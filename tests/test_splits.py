@@ -4,10 +4,11 @@ import torch
 from helpers import prepared, trained, validation, weights, write_table
 
 from domainbed_fair import networks
-from domainbed_fair.lib import inputs, synthetic
-from domainbed_fair.lib.encoding import TableEncoding
-from domainbed_fair.lib.samples import Column, Samples
-from domainbed_fair.lib.splits import split_environment
+from domainbed_fair.data import inputs
+from domainbed_fair.data.encoding import TableEncoding
+from domainbed_fair.data.samples import Column, Samples
+from domainbed_fair.data.splits import split_environment
+from domainbed_fair.readers import synthetic
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -8,10 +8,10 @@ from helpers import ROLES, comparable_records, launch, refusal, run, succeed
 
 from domainbed_fair import command_launchers
 from domainbed_fair.algorithms import get_algorithm_class
-from domainbed_fair.lib import machine
-from domainbed_fair.lib.job_folders import JobFolder
-from domainbed_fair.lib.slurm import bundles
 from domainbed_fair.lib.source import source_version
+from domainbed_fair.records.job_folders import JobFolder
+from domainbed_fair.sweeps import machine
+from domainbed_fair.sweeps.slurm import bundles
 
 FAULTY = """
 import errno, os, signal

@@ -9,10 +9,9 @@ import pyarrow as pa
 import pytest
 from helpers import ROLES, prepared, refusal, succeed, write_table
 
-from domainbed_fair.lib import synthetic
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.readers import cells
+from domainbed_fair.readers import cells, synthetic
 from domainbed_fair.readers.tables import read_user_table
 
 

@@ -11,16 +11,16 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from domainbed_fair.lib.batches import Rows
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import HParams
 from domainbed_fair.lib.cache import cached
-from domainbed_fair.lib.checkpoints import Checkpoint
-from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import ByKind, declared_hparams
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
-from domainbed_fair.lib.optimization import adam
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.lib.replay import Replayer
 from domainbed_fair.lib.source import source_version
+from domainbed_fair.optim.checkpoints import Checkpoint
+from domainbed_fair.optim.optimization import adam
+from domainbed_fair.optim.replay import Replayer
 
 log = logging.getLogger(__name__)
 

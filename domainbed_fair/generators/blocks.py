@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from domainbed_fair.lib.data_info import DataInfo
+from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.networks import Convolutional, NarrowGroupNorm, PiecewiseLinear, SpatialMean, perceptron
 
 

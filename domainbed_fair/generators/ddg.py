@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_fair import losses, networks
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.generators import blocks
 from domainbed_fair.generators.base import Generator
-from domainbed_fair.lib.batches import Rows
-from domainbed_fair.lib.data_info import DataInfo, HParams
-from domainbed_fair.lib.optimization import descend
+from domainbed_fair.optim.optimization import descend
 
 VARIATION_SIZE = 64
 

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses
+from domainbed_fair.data.batches import Cells, Rows
+from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.generators.reference import Auxiliary
-from domainbed_fair.lib.batches import Cells, Rows
-from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import LogUniform, Option, Uniform, declared_hparams
-from domainbed_fair.lib.optimization import descend
+from domainbed_fair.optim.optimization import descend
 
 CODE_SIZE = 15
 Gaussian = tuple[Tensor, Tensor]  # mean and log-variance

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.generators import blocks
 from domainbed_fair.generators.base import Generator
-from domainbed_fair.lib.batches import Rows
-from domainbed_fair.lib.data_info import DataInfo, HParams
 from domainbed_fair.lib.distributions import ByKind
-from domainbed_fair.lib.optimization import descend
+from domainbed_fair.optim.optimization import descend
 
 
 class _Autoencoder(nn.Module):

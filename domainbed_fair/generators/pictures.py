@@ -7,11 +7,11 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
+from domainbed_fair.data.batches import Batch, Rows
 from domainbed_fair.generators.reader import balanced_cells
 from domainbed_fair.generators.transformation import StyleTransformation
-from domainbed_fair.lib.batches import Batch, Rows
+from domainbed_fair.lib.escaping import write_csv
 from domainbed_fair.lib.files import replacing
-from domainbed_fair.reporting.escaping import write_csv
 
 CELL = 84  # pixels
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from domainbed_fair import losses
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
-from domainbed_fair.lib.batches import Rows
-from domainbed_fair.lib.data_info import DataInfo
-from domainbed_fair.lib.optimization import adam, descend
-from domainbed_fair.lib.replay import Replayer
+from domainbed_fair.optim.optimization import adam, descend
+from domainbed_fair.optim.replay import Replayer
 
 CHECKS = {
     "group_read": "z' is read from x'",

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from domainbed_fair.data.batches import Batch, Cells, Rows
+from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.generators import blocks
-from domainbed_fair.lib.batches import Batch, Cells, Rows
-from domainbed_fair.lib.data_info import DataInfo
 
 TABLE_WEIGHT_DECAY = 2e-3  # cells are drawn evenly, so the few rows of a small one are soon learned by heart
 

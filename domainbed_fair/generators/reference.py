@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import networks
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators.base import FirstStage
-from domainbed_fair.lib.batches import Rows
-from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import ByKind
-from domainbed_fair.lib.optimization import descend
+from domainbed_fair.optim.optimization import descend
 
 
 class Reference(FirstStage):

@@ -20,13 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses
+from domainbed_fair.data.batches import Batch, Rows
+from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators import blocks, quality
 from domainbed_fair.generators.base import Generator
 from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
-from domainbed_fair.lib.batches import Batch, Rows
-from domainbed_fair.lib.data_info import HParams
 from domainbed_fair.lib.distributions import ByKind
-from domainbed_fair.lib.optimization import descend
+from domainbed_fair.optim.optimization import descend
 
 
 class Factor(nn.Module):

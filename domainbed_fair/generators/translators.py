@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses
+from domainbed_fair.data.batches import Batch, Cells, Rows
+from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.generators import blocks
 from domainbed_fair.generators.base import Generator
-from domainbed_fair.lib.batches import Batch, Cells, Rows
-from domainbed_fair.lib.data_info import DataInfo, HParams
 from domainbed_fair.lib.distributions import Option
-from domainbed_fair.lib.optimization import descend
 from domainbed_fair.networks import perceptron
+from domainbed_fair.optim.optimization import descend
 
 CRITIC_STEPS = 5  # for each of StarGAN's generator steps
 

@@ -1,1 +1,1 @@
-"""Building blocks, one job a file."""
+"""Building blocks that know nothing of the rest of the package."""

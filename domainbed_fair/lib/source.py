@@ -10,7 +10,7 @@ from typing import Any
 
 from domainbed_fair.lib.hashing import digest
 
-LAUNCHING = "domainbed_fair.lib.replay"  # decides how steps are run, not what they compute
+LAUNCHING = "domainbed_fair.optim.replay"  # decides how steps are run, not what they compute
 
 
 def source_version(cls: type) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from domainbed_fair.data.samples import category_key
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.samples import category_key
 
 MISSING = frozenset(
     ["", "na", "n/a", "n.a", "nan", "null", "<na>", "?", "-", "--", "–", "—"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from domainbed_fair.lib.samples import Samples
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.readers.locations import require
 from domainbed_fair.readers.table_files import Table
 from domainbed_fair.readers.tables import table_samples
@@ -38,7 +38,7 @@ ACS_CATEGORIES = [
 def read_adult() -> Samples:
     parts = []
     for name in "adult.data.xz", "adult.test.xz":
-        with (resources.files("domainbed_fair") / "data" / name).open("rb") as file:
+        with (resources.files(__package__) / "embedded" / name).open("rb") as file:
             parts.append(
                 pd.read_csv(file, names=ADULT_COLUMNS, skipinitialspace=True, comment="|", compression="xz")
             )

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.readers import cells, images
 from domainbed_fair.readers.locations import missing, require
 from domainbed_fair.readers.table_files import read_table

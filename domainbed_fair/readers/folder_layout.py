@@ -6,8 +6,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.readers import images
 from domainbed_fair.readers.table_files import Table
 from domainbed_fair.readers.tables import table_samples

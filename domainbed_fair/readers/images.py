@@ -17,12 +17,12 @@ import numpy as np
 import orjson
 from PIL import Image, ImageOps
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.hashing import digest, file_digest
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.lib.samples import Samples
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
 

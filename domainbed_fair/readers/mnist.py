@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.readers.locations import require
 
 FLIP_CHANCES = {"R": 0.1, "G": 0.3, "B": 0.465}  # z is y, flipped this often

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.readers.locations import require
 from domainbed_fair.readers.table_files import Table
 from domainbed_fair.readers.tables import table_samples

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from domainbed_fair.data.samples import category_key
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.lib.samples import category_key
 from domainbed_fair.readers.cells import Categories, as_categories, as_numbers, tidy
 from domainbed_fair.readers.table_files import Table
 

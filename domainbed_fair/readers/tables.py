@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.lib.samples import Column, Samples
 from domainbed_fair.readers import cells, images
 from domainbed_fair.readers.cells import Categories
 from domainbed_fair.readers.roles import Role, intersections, occurring

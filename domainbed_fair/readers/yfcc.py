@@ -11,12 +11,12 @@ import numpy as np
 import orjson
 import xxhash
 
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.hashing import digest
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.lib.samples import Samples
 from domainbed_fair.readers import images
 from domainbed_fair.readers.locations import missing, require
 

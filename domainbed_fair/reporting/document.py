@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from domainbed_fair.lib.records import Sweep
+from domainbed_fair.records.finding import Sweep
 from domainbed_fair.reporting import tables
 from domainbed_fair.reporting.render import Block, Heading
 from domainbed_fair.reporting.results import Results

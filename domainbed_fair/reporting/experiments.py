@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from domainbed_fair.lib.records import Run, Sweep
+from domainbed_fair.records.finding import Sweep
+from domainbed_fair.records.runs import Run
 
 Key = TypeVar("Key", bound=Hashable)
 

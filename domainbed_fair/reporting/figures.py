@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from domainbed_fair.lib.records import METRIC_INDEX, OUT
+from domainbed_fair.records.runs import METRIC_INDEX, OUT
 from domainbed_fair.reporting import tradeoff
 from domainbed_fair.reporting.plotting import BLUE, GREY, LINE_STYLES, ORANGE, axis_label, make_panels
 from domainbed_fair.reporting.results import AVERAGE, Results, metric_named

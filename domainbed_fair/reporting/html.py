@@ -15,8 +15,8 @@ import matplotlib
 import numpy as np
 
 from domainbed_fair.lib.files import write_atomically
-from domainbed_fair.lib.records import Sweep
 from domainbed_fair.metrics import FAIRNESS_METRICS
+from domainbed_fair.records.finding import Sweep
 from domainbed_fair.reporting import document, figures, plotting, tables, verdict
 from domainbed_fair.reporting.results import Results
 from domainbed_fair.reporting.tables import Cell, Grid

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from domainbed_fair.reporting import escaping
+from domainbed_fair.lib import escaping
 from domainbed_fair.reporting.tables import Cell, Grid
 
 WIDTH = 120

@@ -12,8 +12,9 @@ import numpy as np
 
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.lib.records import IN, METRIC_INDEX, Run, Sweep, find_sweeps
 from domainbed_fair.model_selection import RULES, Criterion, Selected, majority_class, select
+from domainbed_fair.records.finding import Sweep, find_sweeps
+from domainbed_fair.records.runs import IN, METRIC_INDEX, Run
 from domainbed_fair.reporting.experiments import Experiment, experiments_of
 
 AVERAGE, WORST = "Avg", "Worst"

@@ -20,7 +20,7 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--markdown", action="store_true")
     args = parser.parse_args(argv)
 
-    from domainbed_fair.lib.benchmarking import Benchmark
+    from domainbed_fair.diagnostics.benchmarking import Benchmark
     from domainbed_fair.reporting import render
 
     logging.getLogger("domainbed_fair").setLevel(logging.WARNING)

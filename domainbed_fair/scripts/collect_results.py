@@ -22,8 +22,9 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--baseline", help="the algorithm that the others are compared with (default: ERM)")
     args = parser.parse_args(argv)
 
+    from domainbed_fair.lib import escaping
     from domainbed_fair.model_selection import Criterion
-    from domainbed_fair.reporting import document, escaping, render, results
+    from domainbed_fair.reporting import document, render, results
 
     shown = [pick("metric", name, results.SHOWABLE) for name in args.metrics]
     collected = results.collect(args.input_dir, Criterion(args.criterion, args.fairness_metric))

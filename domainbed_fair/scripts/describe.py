@@ -23,8 +23,9 @@ def main(argv: flags.Argv) -> None:
     flags.add_data_flags(parser)
     args = parser.parse_args(argv)
 
-    from domainbed_fair.lib import description, devices, summaries
-    from domainbed_fair.reporting import render
+    from domainbed_fair.diagnostics import description
+    from domainbed_fair.lib import devices
+    from domainbed_fair.reporting import render, summaries
 
     devices.keep_freed_memory()
     run = description.finished_run(args.run) if args.run else None

@@ -24,7 +24,7 @@ def main(argv: flags.Argv) -> int:
     )
     args = parser.parse_args(argv)
 
-    from domainbed_fair.lib import downloads
+    from domainbed_fair.readers import downloads
 
     ready = True
     for name in [pick("dataset", name, downloads.FILES) for name in args.datasets]:

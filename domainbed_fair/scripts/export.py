@@ -25,7 +25,8 @@ def main(argv: flags.Argv) -> None:
     moved.add_argument("--plugin", metavar="FILE.py:Class")
     args = parser.parse_args(argv)
 
-    from domainbed_fair.lib import devices, exporting
+    from domainbed_fair.deploy import exporting
+    from domainbed_fair.lib import devices
 
     devices.keep_freed_memory()
     exporting.export_model(exporting.ExportArgs.of(vars(args)))

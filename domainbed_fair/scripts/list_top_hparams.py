@@ -12,9 +12,9 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--test_env", required=True, help="by name or index")
     args = parser.parse_args(argv)
 
-    from domainbed_fair.lib.records import METRIC_INDEX
-    from domainbed_fair.lib.samples import environment_index
+    from domainbed_fair.data.samples import environment_index
     from domainbed_fair.model_selection import RULES, Criterion, ranking
+    from domainbed_fair.records.runs import METRIC_INDEX
     from domainbed_fair.reporting.experiments import group_by
     from domainbed_fair.reporting.results import find_row
 

@@ -32,9 +32,9 @@ def main(argv: flags.Argv) -> None:
     if args.output.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".json"):
         raise UserError("--output is written as CSV, so name it .csv")
 
-    from domainbed_fair.lib.prediction import Predictor
+    from domainbed_fair.deploy.prediction import Predictor
+    from domainbed_fair.lib.escaping import write_csv
     from domainbed_fair.metrics import METRICS
-    from domainbed_fair.reporting.escaping import write_csv
 
     scores, measured = Predictor.load(args.model, args.algorithm).score(args.input, args.keep, args.decimal)
     cells = scores.astype(object).where(scores.notna(), None)

@@ -18,8 +18,9 @@ def main(argv: flags.Argv) -> None:
     import torch
 
     from domainbed_fair.generators import pictures
-    from domainbed_fair.lib import devices, jobs
-    from domainbed_fair.training import Training
+    from domainbed_fair.lib import devices
+    from domainbed_fair.training import jobs
+    from domainbed_fair.training.loop import Training
 
     devices.keep_freed_memory()
     training, folder = Training(jobs.plan_job(args)), Path(args.output_dir)

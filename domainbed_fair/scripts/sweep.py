@@ -8,7 +8,7 @@ from pathlib import Path
 
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
-from domainbed_fair.lib.sweep_plan import delete_jobs, incomplete_jobs, status_of
+from domainbed_fair.records.sweep_plan import delete_jobs, incomplete_jobs, status_of
 from domainbed_fair.scripts import flags
 
 QUICK_START = (
@@ -84,10 +84,10 @@ def make_parser() -> flags.Parser:
 
 def launch(args: argparse.Namespace, folder: Path) -> int:
     from domainbed_fair import command_launchers
-    from domainbed_fair.lib.sweeping import plan_sweep
+    from domainbed_fair.sweeps.planning import plan_sweep
 
     options = LaunchOptions.of(vars(args))
-    command_launchers.find(options.command_launcher)
+    launcher = command_launchers.find(options.command_launcher)
     sweep = plan_sweep(JobArgs.of(vars(args)), SweepShape.of(vars(args)))
     waiting = len(sweep.unfinished())
     print(
@@ -95,7 +95,7 @@ def launch(args: argparse.Namespace, folder: Path) -> int:
     )
     if waiting and not confirmed(args):
         return 1
-    if failures := sweep.launch(options):
+    if failures := sweep.launch(launcher, options):
         print(f"{len(failures):,} jobs failed. The same command tries them again.", file=sys.stderr)
         print(listing(failures), file=sys.stderr)
         return 1
@@ -147,9 +147,9 @@ def delete_incomplete(args: argparse.Namespace, folder: Path) -> int:
 
 
 def pack(args: argparse.Namespace, folder: Path) -> None:
-    from domainbed_fair.lib.records import write_pack
+    from domainbed_fair.records.finding import pack_sweep
 
-    path, count = write_pack(folder)
+    path, count = pack_sweep(folder)
     print(f"Packed {count:,} finished jobs into {path} ({path.stat().st_size / 1000:,.0f} kB).")
 
 

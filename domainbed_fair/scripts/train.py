@@ -15,7 +15,10 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--skip_model_save", action="store_true", help="do not keep the last step's model")
     args = JobArgs.of(vars(parser.parse_args(argv)))
 
-    from domainbed_fair.lib import devices, job_folders, jobs, running
+    from domainbed_fair.lib import devices
+    from domainbed_fair.records import job_folders
+    from domainbed_fair.sweeps import running
+    from domainbed_fair.training import jobs
 
     devices.resolve_device(args.device)
     devices.keep_freed_memory()

@@ -1,0 +1,1 @@
+"""Rows in memory: their splits, their encoding, and batches of them."""

@@ -1,0 +1,178 @@
+"""Rows on the job's device, and batches drawn from them by indexing."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed_fair.data.inputs import Inputs
+from domainbed_fair.lib.hashing import digest
+
+STEPS_DRAWN_AT_ONCE = 50
+
+
+@dataclass
+class Unlabeled(Sequence[Tensor]):
+    """Target rows without labels, for adaptation. It iterates as one x tensor for each target domain."""
+
+    x: Tensor
+    z: Tensor
+    parts: int = 1
+
+    def __len__(self) -> int:
+        return self.parts
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self.x.chunk(self.parts))[index]
+
+
+@dataclass
+class Batch(Sequence[tuple[Tensor, Tensor]]):
+    """One step's rows. It iterates as an (x, y) pair for each part: by default, each source domain."""
+
+    x: Tensor
+    y: Tensor
+    z: Tensor
+    domain: Tensor  # counts the source domains from 0
+    index: Tensor = field()  # type: ignore[assignment]  # positions among the training rows
+    sizes: Sequence[int]  # of the parts
+    unlabeled: Unlabeled | None = None
+
+    @classmethod
+    def of(cls, minibatches: "Sequence[tuple[Tensor, Tensor]]") -> "Batch":
+        """Accept DomainBed's list of (x, y) pairs too. Its rows are all in group 0."""
+        if isinstance(minibatches, Batch):
+            return minibatches
+        x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
+        domain = torch.cat([torch.full_like(part, index) for index, (_, part) in enumerate(minibatches)])
+        sizes = [len(part) for _, part in minibatches]
+        return cls(x, y, torch.zeros_like(y), domain, torch.zeros_like(y), sizes)
+
+    def split(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Cut any per-row tensor into the batch's parts."""
+        return values.split(list(self.sizes))
+
+    def with_x(self, x: Tensor) -> "Batch":
+        return dataclasses.replace(self, x=x)
+
+    @cached_property
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self.split(self.x), self.split(self.y), strict=True))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pairs[index]
+
+
+class Cells:
+    """Draws positions of rows from chosen cells, with replacement and without leaving the device."""
+
+    def __init__(self, cell_of_row: Tensor, num_cells: int, generator: torch.Generator | None = None) -> None:
+        self.order = cell_of_row.argsort(stable=True)
+        self.counts = torch.bincount(cell_of_row, minlength=num_cells)
+        self.starts = self.counts.cumsum(0) - self.counts
+        self.filled = self.counts.nonzero().flatten()
+        self.generator = generator
+
+    def draw(self, cells: Tensor) -> Tensor:
+        """One row from each of `cells`. An empty cell gives an arbitrary row."""
+        offsets = self._integers(1 << 40, cells.shape) % self.counts[cells].clamp(min=1)
+        return self.order[(self.starts[cells] + offsets).clamp(max=len(self.order) - 1)]
+
+    def draw_evenly(self, count: int) -> Tensor:
+        """Rows from cells that are all equally likely, however many rows they hold."""
+        return self.draw(self.filled[self._integers(len(self.filled), (count,))])
+
+    def _integers(self, high: int, shape: Sequence[int]) -> Tensor:
+        return torch.randint(high, shape, generator=self.generator, device=self.order.device)
+
+
+@dataclass
+class Rows:
+    """A set of rows. An algorithm's `train` is one: the source training splits, and nothing else."""
+
+    inputs: Inputs
+    y: Tensor
+    z: Tensor
+    domain: Tensor
+    x_digest: Callable[[], str]  # slow for images, so only first stages ask
+    generator: torch.Generator | None = field(default=None, repr=False)  # the stream that draws batches
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def device(self) -> torch.device:
+        return self.y.device
+
+    def take(self, positions: Tensor, parts: int = 1) -> Batch:
+        """The rows at `positions`, as a batch of equal parts."""
+        y, z, domain = (values.index_select(0, positions) for values in (self.y, self.z, self.domain))
+        return Batch(self.inputs(positions), y, z, domain, positions, [len(positions) // parts] * parts)
+
+    def subset(self, positions: Tensor) -> "Rows":
+        y, z, domain = (values[positions] for values in (self.y, self.z, self.domain))
+        return Rows(
+            lambda chosen: self.inputs(positions[chosen]),
+            y,
+            z,
+            domain,
+            lambda: digest(self.x_digest(), positions.cpu().numpy()),
+            self.generator,
+        )
+
+    def sample(self, count: int) -> Batch:
+        """Rows from the pooled domains."""
+        return self.take(torch.randint(len(self), (count,), generator=self.generator, device=self.device))
+
+    def batches(self, batch_size: int, part_of_row: Tensor, balanced: bool = False) -> Iterator[Batch]:
+        """Endless batches of `batch_size` rows from each part; if `balanced`, classes are equally likely."""
+        classes = int(self.y.max()) + 1 if balanced else 1
+        parts = int(part_of_row.max()) + 1
+        cells = Cells(part_of_row * classes + self.y % classes, parts * classes, self.generator)
+        wanted = torch.arange(parts, device=self.device).repeat_interleave(batch_size)
+        wanted = wanted.expand(STEPS_DRAWN_AT_ONCE, -1)
+        present = (cells.counts.view(parts, classes) > 0).float()
+        while True:
+            chosen = wanted * classes
+            if balanced:
+                labels = present[wanted[0]].multinomial(len(wanted), True, generator=self.generator)
+                chosen = chosen + labels.T
+            for positions in cells.draw(chosen):
+                yield self.take(positions, parts)
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Tensor], Tensor], positions: Tensor | None = None) -> Tensor:
+        """`function` of the inputs, a few rows at a time so that they stay in the processor's cache."""
+        if positions is None:
+            positions = torch.arange(len(self), device=self.device)
+        values_at_once = 1 << 23 if self.device.type == "cuda" else 1 << 17
+        rows_at_once = max(values_at_once // self.inputs(positions[:1]).numel(), 16)
+        outputs = torch.empty(0)
+        for start in range(0, len(positions), rows_at_once):
+            part = function(self.inputs(positions[start : start + rows_at_once]))
+            if not start:  # small results that are kept between large temporaries would fragment the heap
+                outputs = part.new_empty(len(positions), *part.shape[1:])
+            outputs[start : start + rows_at_once] = part
+        return outputs
+
+
+class Partners:
+    """Draws, for each row of a batch, the input of a same-class row from its own or from another domain."""
+
+    def __init__(self, rows: Rows, same_domain: bool) -> None:
+        self.rows, self.same_domain = rows, same_domain
+        self.classes, self.domains = int(rows.y.max()) + 1, int(rows.domain.max()) + 1
+        self.cells = Cells(rows.domain * self.classes + rows.y, self.domains * self.classes)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        moves = 0 if self.same_domain else torch.randint_like(batch.domain, 1, max(self.domains, 2))
+        own = batch.domain * self.classes + batch.y
+        wanted = (batch.domain + moves) % self.domains * self.classes + batch.y
+        return self.rows.inputs(self.cells.draw(torch.where(self.cells.counts[wanted] > 0, wanted, own)))

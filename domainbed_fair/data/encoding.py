@@ -1,0 +1,129 @@
+"""How stored table rows become a network's inputs. Everything here is fitted on source training rows."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from domainbed_fair.data.samples import Column, category_key
+
+ROWS_FOR_FITTING = 100_000
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """One input. With quantile `edges` it is the value's place among them, from -1 to 1."""
+
+    name: str
+    fill: float  # for missing values: the median
+    edges: tuple[float, ...] = ()
+    center: float = 0.0
+    scale: float = 1.0
+
+    @property
+    def bins(self) -> int:
+        return max(len(self.edges) - 1, 1)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        values = np.where(np.isnan(values), self.fill, values)
+        if self.edges:
+            return np.interp(values, self.edges, np.linspace(-1, 1, len(self.edges)))
+        return (values - self.center) / self.scale
+
+    def decode(self, inputs: np.ndarray) -> np.ndarray:
+        if self.edges:
+            return np.interp(inputs, np.linspace(-1, 1, len(self.edges)), self.edges)
+        return inputs * self.scale + self.center
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """One input for each category that the sources have. Any other category sets none of them."""
+
+    name: str
+    categories: tuple[str, ...]
+    sensitive: bool = False
+
+
+@dataclass(frozen=True)
+class TableEncoding:
+    """The inputs are the numeric columns, those with most bins first, then the one-hot blocks."""
+
+    numeric: tuple[Numeric, ...]
+    categorical: tuple[Categorical, ...] = ()
+
+    @classmethod
+    def fit(cls, x: np.ndarray, rows: np.ndarray, columns: tuple[Column, ...], bins: int) -> "TableEncoding":
+        sample = x[rows[:: -(-len(rows) // ROWS_FOR_FITTING)]]
+        numeric, categorical = [], []
+        for position, column in enumerate(columns):
+            if column.categories is None:
+                numeric.append(_fit_numeric(column.name, sample[:, position], bins))
+            else:
+                present = np.flatnonzero(np.bincount(x[rows, position].astype(np.intp)))
+                names = tuple(column.categories[code] for code in present)
+                categorical.append(Categorical(column.name, names, column.sensitive))
+        return cls(tuple(sorted(numeric, key=lambda column: -column.bins)), tuple(categorical))
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "TableEncoding":
+        return cls(
+            tuple(Numeric(**{**c, "edges": tuple(c["edges"])}) for c in stored["numeric"]),
+            tuple(Categorical(**{**c, "categories": tuple(c["categories"])}) for c in stored["categorical"]),
+        )
+
+    @cached_property
+    def block_sizes(self) -> list[int]:
+        return [len(column.categories) for column in self.categorical]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.numeric] + [column.name for column in self.categorical]
+
+    @property
+    def width(self) -> int:
+        return len(self.numeric) + sum(self.block_sizes)
+
+    def encode(self, x: np.ndarray, columns: tuple[Column, ...]) -> tuple[np.ndarray, np.ndarray]:
+        """The numeric inputs, and the input that each categorical column sets (`width` for none)."""
+        position = {column.name: index for index, column in enumerate(columns)}
+        by_column = np.ascontiguousarray(x.T)
+        numbers = np.empty((len(self.numeric), len(x)), np.float32)
+        for index, numeric in enumerate(self.numeric):
+            numbers[index] = numeric.encode(by_column[position[numeric.name]])
+        slots = np.empty((len(self.categorical), len(x)), np.int32)
+        start = len(self.numeric)
+        for index, categorical in enumerate(self.categorical):
+            slot_of = {category_key(name): start + code for code, name in enumerate(categorical.categories)}
+            stored = columns[position[categorical.name]].categories or ()
+            lookup = np.array([slot_of.get(category_key(name), self.width) for name in stored])
+            slots[index] = lookup[by_column[position[categorical.name]].astype(np.intp)]
+            start += len(categorical.categories)
+        return np.ascontiguousarray(numbers.T), np.ascontiguousarray(slots.T)
+
+    def decode(self, inputs: np.ndarray) -> dict[str, list[Any]]:
+        """Inputs as values that a person can read, by column."""
+        values: dict[str, list[Any]] = {}
+        for index, numeric in enumerate(self.numeric):
+            values[numeric.name] = numeric.decode(inputs[:, index].astype(float)).round(1).tolist()
+        blocks = np.split(inputs[:, len(self.numeric) :], np.cumsum(self.block_sizes), axis=1)
+        for categorical, block in zip(self.categorical, blocks, strict=False):
+            values[categorical.name] = [categorical.categories[code] for code in block.argmax(1)]
+        return values
+
+
+def _fit_numeric(name: str, values: np.ndarray, bins: int) -> Numeric:
+    values = np.sort(values[~np.isnan(values)]).astype(float)
+    if not len(values) or values[0] == values[-1]:
+        fill = float(values[0]) if len(values) else 0.0
+        return Numeric(name, fill, edges=(fill,))
+    median = float(values[len(values) // 2])
+    if not bins:
+        return Numeric(name, median, center=float(values.mean()), scale=float(values.std()))
+    # A value that fills many quantiles, such as the zeros of a mostly empty column, counts as one
+    # bin's worth of rows. The other values then keep their resolution.
+    distinct, counts = np.unique(values, return_counts=True)
+    weights = np.minimum(counts, max((len(values) - counts.max()) / bins, 1)).cumsum()
+    inner = distinct[np.searchsorted(weights, weights[-1] * np.arange(1, bins) / bins)]
+    return Numeric(name, median, edges=tuple(np.unique([distinct[0], *inner, distinct[-1]]).tolist()))

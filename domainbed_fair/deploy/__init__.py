@@ -1,0 +1,1 @@
+"""Model files: exporting one, and scoring new rows with it."""

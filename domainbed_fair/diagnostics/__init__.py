@@ -1,0 +1,1 @@
+"""What `describe` and `benchmark` measure. Nothing that is reported is trained here."""

@@ -1,0 +1,1 @@
+"""How weights and multipliers are stepped, saved and restored."""

@@ -1,0 +1,130 @@
+"""The optimiser step, the primal-dual update, and the counters and averages that algorithms share."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_fair import losses
+from domainbed_fair.data.data_info import HParams
+
+
+def adam(
+    modules: Iterable[nn.Module], lr: float, weight_decay: float = 0.0, **options: Any
+) -> torch.optim.Adam:
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    return torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=True, **options)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
+    """One step on the optimiser's own parameters. No gradient is computed for any other."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward(inputs=parameters)
+    if max_norm:
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+    optimizer.step()
+
+
+class Counter(nn.Module):
+    """A buffer that counts steps. It stays on the host, so branching on it never waits for a GPU."""
+
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+
+    def next(self) -> int:
+        """0 at the first call."""
+        return int(self.count.add_(1)) - 1
+
+    def _apply(self, *_: Any, **__: Any) -> Self:
+        return self
+
+
+class WeightAverage(nn.Module):
+    """A copy of a network that follows its weights (Polyak and Juditsky, 1992), closely at first."""
+
+    steps: Tensor
+
+    def __init__(self, network: nn.Module, momentum: float) -> None:
+        super().__init__()
+        self.network, self.momentum = copy.deepcopy(network).requires_grad_(False).eval(), momentum
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Any:
+        return self.network(x)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @torch.no_grad()
+    def follow(self, network: nn.Module) -> None:
+        share = (4 / (self.steps + 4)).clamp(min=1 - self.momentum)
+        for average, weight in zip(self.network.parameters(), network.parameters(), strict=True):
+            average.lerp_(weight, share)
+        self.steps += 1
+
+
+class Multiplier(nn.Module):
+    """The λ of a constraint `value ≤ margin`: λ ← clip(λ + step · (value − margin), 0, cap)."""
+
+    value: Tensor
+
+    def __init__(self, initial: float, margin: float, step: float, cap: float = torch.inf) -> None:
+        super().__init__()
+        self.margin, self.step, self.cap = margin, step, max(cap, initial)
+        self.register_buffer("value", torch.tensor(float(initial)))
+
+    def ascend(self, measured: Tensor) -> Tensor:
+        """Update λ, and return the one that held before."""
+        before = self.value
+        self.value = (before + self.step * (measured.detach() - self.margin)).clamp(0, self.cap)
+        return before
+
+    def constrain(self, terms: dict[str, Tensor], name: str, measured: Tensor) -> dict[str, Tensor]:
+        """`terms` with λ · measured added to the loss, and with the value, λ and slack for the record."""
+        weight = self.ascend(measured)
+        return terms | {
+            "loss": terms["loss"] + weight * measured,
+            f"{name}_loss": measured,
+            f"{name}_lambda": weight,
+            f"{name}_slack": self.margin - measured.detach(),
+        }
+
+
+class RunningGap(nn.Module):
+    """The fairness gap of recent batches, with the gradient of the current one.
+
+    Even a fair model shows a gap on one small batch, which would make λ grow without end.
+    """
+
+    history: Tensor
+
+    def __init__(self, hparams: HParams) -> None:
+        super().__init__()
+        self.notion, self.momentum = hparams["fair_notion"], hparams["fair_momentum"]
+        self.num_groups = hparams.data.num_groups
+        nobody = torch.zeros(0, dtype=torch.long)
+        empty = self._totals(torch.zeros(0, hparams.data.num_classes), nobody, nobody)
+        self.register_buffer("history", empty)
+
+    def forward(self, logits: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        totals = self._totals(logits.softmax(1), y, z)
+        if not self.momentum:
+            return losses.gap_of_totals(totals)
+        self.history = self.momentum * self.history + totals.detach()
+        scale = self.history[1] / totals[1].detach().clamp(min=1)
+        return losses.gap_of_totals(self.history + scale * (totals - totals.detach()))
+
+    @torch.no_grad()
+    def of_decisions(self, logits: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        """The batch's hard gap: small logits meet the soft one without changing a decision."""
+        return losses.gap_of_totals(self._totals(losses.indicator(logits.argmax(1), logits.shape[1]), y, z))
+
+    def _totals(self, probabilities: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        return losses.group_totals(probabilities, y, z, self.num_groups, self.notion)

@@ -1,0 +1,1 @@
+"""Finished jobs on disk, and how they are read back. Nothing here imports torch."""

@@ -1,0 +1,142 @@
+"""One finished job, read back from its records. Nothing here needs the data."""
+
+import base64
+import json
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+
+from domainbed_fair import metrics
+from domainbed_fair.lib.errors import UserError
+
+Record = dict[str, Any]
+
+FORMAT_VERSION = 1
+IN, OUT = 0, 1
+METRIC_INDEX = {name: index for index, name in enumerate(metrics.METRICS)}
+_HEADER = {"format", "threads"}  # numbers that do not change between checkpoints
+_MEASUREMENT = re.compile(r"env\d+_(in|out)_")
+
+
+@dataclass
+class Run:
+    """One finished job. DomainBed's own records are runs too, with accuracy alone."""
+
+    header: Record  # what all its lines share
+    series: dict[str, list[Any]]  # step, epoch, step_time, and the means of what `update` returned
+    values: np.ndarray  # checkpoint × environment × (in, out) × metric; NaN where undefined
+    counts: np.ndarray | None  # checkpoint × environment × (in, out) × group × label × prediction
+    folder: Path | None = None
+    packed_samples: dict[str, str] = field(default_factory=dict)  # base64, by file name
+
+    @classmethod
+    def from_records(cls, records: list[Record], folder: Path | None = None) -> "Run":
+        last = records[-1]
+        check_format(last.get("format", 0), folder)
+        plain = {
+            name: value
+            for name, value in last.items()
+            if not name.startswith("env") or not _MEASUREMENT.match(name)
+        }
+        varying = [
+            name for name, value in plain.items() if isinstance(value, int | float) and name not in _HEADER
+        ]
+        num_envs = next(env for env in range(len(last)) if f"env{env}_in_acc" not in last)
+        splits = [f"env{env}_{part}" for env in range(num_envs) for part in ("in", "out")]
+        keys = [f"{split}_{metric}" for split in splits for metric in metrics.METRICS]
+        values = np.array([list(map(record.get, keys)) for record in records], float)
+        counts = None
+        if "env0_in_counts" in last:
+            counts = np.array(
+                [[record[f"{split}_counts"] for split in splits] for record in records], np.int32
+            )
+            counts = counts.reshape(len(records), num_envs, 2, *counts.shape[2:])
+        return cls(
+            {name: value for name, value in plain.items() if name not in varying},
+            {name: [record.get(name) for record in records] for name in varying},
+            values.reshape(len(records), num_envs, 2, -1),
+            counts,
+            folder,
+        )
+
+    @property
+    def args(self) -> Record:
+        return self.header["args"]
+
+    @property
+    def dataset(self) -> str:
+        return self.header.get("dataset") or self.args["dataset"]
+
+    @property
+    def algorithm(self) -> str:
+        return self.header.get("algorithm") or self.args["algorithm"]
+
+    @property
+    def environments(self) -> list[str]:
+        return self.header.get("environments") or [str(env) for env in range(self.values.shape[1])]
+
+    @property
+    def id(self) -> str:
+        return self.header.get("job") or str(self.args.get("output_dir") or self.folder) + str(self.args)
+
+    @cached_property
+    def overrides(self) -> Record:
+        return json.loads(self.args.get("hparams") or "{}")
+
+    def samples(self) -> dict[str, bytes]:
+        """The pictures or table of T's samples, for the runs that kept them."""
+        files = self.folder.glob("samples.*") if self.folder else []
+        stored = {name: base64.b64decode(text) for name, text in self.packed_samples.items()}
+        return stored | {path.name: path.read_bytes() for path in files}
+
+    def packed(self) -> Record:
+        """Metrics that follow from the counts are not stored, nor are the folders that it ran in."""
+        stored = metrics.METRICS if self.counts is None else metrics.SCORE_METRICS
+        args = {name: value for name, value in self.args.items() if name not in ("data_dir", "output_dir")}
+        return {
+            "header": self.header | {"args": args, "job": self.id},
+            "series": self.series,
+            "values": {name: self.values[..., METRIC_INDEX[name]].tolist() for name in stored},
+            "counts": None if self.counts is None else self.counts.tolist(),
+            "samples": {name: base64.b64encode(content).decode() for name, content in self.samples().items()},
+        }
+
+    @classmethod
+    def unpacked(cls, stored: Record) -> "Run":
+        counts = None if stored["counts"] is None else np.array(stored["counts"], np.int32)
+        values = {} if counts is None else metrics.from_counts(counts)
+        values |= {name: np.array(value, float) for name, value in stored["values"].items()}
+        stacked = np.stack([values[name] for name in metrics.METRICS], -1)
+        return cls(stored["header"], stored["series"], stacked, counts, None, stored["samples"])
+
+
+def read_records(path: Path) -> list[Record]:
+    """The whole lines of a results file. Only the last may be torn."""
+    lines = [line for line in path.read_bytes().splitlines() if line.strip()]
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records.append(_parse(line))
+        except ValueError as error:
+            if number < len(lines):
+                raise ValueError(f"line {number} of {path.name} is damaged") from error
+    return records
+
+
+def _parse(line: bytes) -> Record:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return json.loads(line)  # DomainBed writes NaN, which is not strict JSON
+
+
+def check_format(version: int, place: Path | None) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{place} was written by a newer domainbed_fair (format {version}); upgrade to read it"
+        )

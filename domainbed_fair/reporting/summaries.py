@@ -1,0 +1,53 @@
+"""What a person is told about the data, and about a checkpoint."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from domainbed_fair.data.samples import Samples
+from domainbed_fair.metrics import METRICS
+from domainbed_fair.records.runs import Record
+
+
+def data_summary(name: str, samples: Samples) -> str:
+    counts = samples.cell_counts()
+    positive = f"; the positive class is {samples.classes[1]!r}" if len(samples.classes) == 2 else ""
+    lines = [
+        f"Classes: {_counted(samples.classes, counts.sum((0, 2)))}{positive}",
+        f"Groups: {_counted(samples.groups, counts.sum((0, 1)))}",
+        f"Domains: {_counted(samples.domains, counts.sum((1, 2)))}",
+    ]
+    numeric = [column.name for column in samples.columns if column.categories is None]
+    categorical = [column.name for column in samples.columns if column.categories is not None]
+    for kind, names in ("Numeric", numeric), ("Categorical", categorical):
+        lines += [f"{kind} inputs: {', '.join(names) if len(names) <= 100 else len(names)}"] * bool(names)
+    lines += [*samples.understood, *samples.caveats]
+    wrapped = (
+        textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    ", break_long_words=False)
+        for line in lines
+    )
+    return "\n".join([f"{name}: {len(samples.y):,} rows", *wrapped])
+
+
+def checkpoint_line(record: Record) -> str:
+    names, held_out = record["environments"], record["args"]["test_envs"]
+    sources = [env for env in range(len(names)) if env not in held_out]
+    parts = [f"step {record['step']:>5}", f"loss {record.get('loss', float('nan')):.4f}"]
+    for title, splits in [
+        ("train", [f"env{env}_in" for env in sources]),
+        ("validation", [f"env{env}_out" for env in sources]),
+        *((f"test ({names[env]})", [f"env{env}_in"]) for env in held_out),
+    ]:
+        shown = {
+            metric: [record[f"{split}_{metric}"] for split in splits]
+            for metric in ("acc", record["fairness"] or "dp")
+        }
+        figures = (
+            f"{METRICS[metric].title} {'n/a' if None in values else format(sum(values) / len(values), '.3f')}"
+            for metric, values in shown.items()
+        )
+        parts.append(f"{title}: {', '.join(figures).replace('accuracy', 'acc', 1)}")
+    return " | ".join(parts)
+
+
+def _counted(names: Sequence[str], counts: Iterable[int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in zip(names, counts, strict=True))

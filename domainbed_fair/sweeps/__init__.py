@@ -1,0 +1,1 @@
+"""Planning many jobs, and running them in their folders."""

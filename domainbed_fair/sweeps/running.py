@@ -1,0 +1,91 @@
+"""Running a job in its folder: the claim, the log, the records, and how it ended."""
+
+import contextlib
+import logging
+import os
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import orjson
+
+from domainbed_fair.deploy import models
+from domainbed_fair.generators import pictures
+from domainbed_fair.optim.checkpoints import Checkpoint
+from domainbed_fair.records import job_folders
+from domainbed_fair.records.runs import Record
+from domainbed_fair.reporting.summaries import checkpoint_line, data_summary
+from domainbed_fair.training.jobs import Job
+from domainbed_fair.training.loop import Training
+
+log = logging.getLogger(__name__)
+
+
+def run_job(job: Job, wait: bool = False, quiet: bool = False) -> None:
+    """Finish the job, wherever it stood. With `quiet`, all that it prints goes to its log.
+
+    Raises `Busy` if another process has it, unless told to `wait`.
+    """
+    folder = job.folder
+    with folder.claim(wait):
+        try:
+            folder.begin(job.description)
+            if folder.is_done:
+                log.info("This job has finished already; its records are in %s", folder.path)
+                if not job.args.skip_model_save and not (folder.path / "model.safetensors").exists():
+                    log.warning("It kept no model. `domainbed-fair export` makes one from the records.")
+                return
+            with _logging_to(folder.path / job_folders.LOG, quiet):
+                _train(job, folder.path)
+            folder.finish()
+        except Exception as error:
+            folder.fail(reason_of(error))
+            raise
+
+
+def reason_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+
+
+def _train(job: Job, folder: Path) -> None:
+    training = Training(job)
+    log.info("%s", data_summary(job.dataset_name, training.samples))
+    log.info(
+        "%s, holding out %s. Hyperparameters: %s", job.algorithm_name, ", ".join(job.held_out), job.hparams
+    )
+    checkpoint = Checkpoint(folder, training.device)
+    record: Record = {}
+    with (folder / job_folders.RESULTS).open("wb") as results:
+        for record in training.run(checkpoint):
+            results.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+            results.flush()
+            log.info("%s", checkpoint_line(record))
+            if job.args.save_model_every_checkpoint and record is training.records[-1]:
+                models.Model.of(training).save(folder / f"model_step{record['step']}.safetensors")
+        os.fsync(results.fileno())
+    if not job.args.skip_model_save:
+        models.Model.of(training).save(folder / "model.safetensors")
+    if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
+        pictures.save_samples(training.algorithm, training.train, training.group_names, folder)
+    checkpoint.remove()
+
+
+@contextlib.contextmanager
+def _logging_to(path: Path, quiet: bool) -> Iterator[None]:
+    logger = logging.getLogger("domainbed_fair")
+    before = logger.level, logger.handlers, logger.propagate
+    with path.open("a", buffering=1, encoding="utf-8") as file, contextlib.ExitStack() as stack:
+        if quiet:
+            stack.enter_context(contextlib.redirect_stdout(file))
+            stack.enter_context(contextlib.redirect_stderr(file))
+        logger.setLevel(logging.INFO)
+        logger.handlers = [logging.StreamHandler(file), *([] if quiet else logger.handlers)]
+        logger.propagate = False
+        try:
+            yield
+        except Exception:
+            traceback.print_exc(file=file)
+            raise
+        finally:
+            logger.setLevel(before[0])
+            logger.handlers, logger.propagate = before[1:]

@@ -1,0 +1,1 @@
+"""One job: what names it, which rows it gets, and its loop."""
