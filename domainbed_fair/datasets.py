@@ -111,6 +111,10 @@ class MultipleDomainDataset:
         """Which family of defaults applies."""
         return cls.KIND
 
+    def settle(self, train: np.ndarray, device: torch.device) -> Samples:
+        """Make `samples` what a job with these training rows reads."""
+        return self.samples
+
     def fit_encoding(self, rows: np.ndarray) -> TableEncoding:
         if not self.samples.is_table:
             return TableEncoding(())
@@ -167,10 +171,13 @@ class ImageDataset(MultipleDomainDataset):
     def load(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
         networks.check_backbone(settings)
         if folder_layout.has_layout(folder := root / cls.__name__):
-            samples = tables.with_images(folder_layout.read_layout(folder), folder, settings["image_size"])
-        else:
-            samples = cls.read(root, settings)
-        return embedding.embedded(samples, settings) if settings.get("freeze_backbone") else samples
+            return tables.with_images(folder_layout.read_layout(folder), folder, settings["image_size"])
+        return cls.read(root, settings)
+
+    def settle(self, train: np.ndarray, device: torch.device) -> Samples:
+        if self.settings.get("freeze_backbone"):
+            self.samples = embedding.embedded(self.samples, self.settings, device)
+        return self.samples
 
 
 class Adult(MultipleDomainDataset):

@@ -35,7 +35,7 @@ def test_an_exported_model_reproduces_its_records_test_metrics(table, sweep, tmp
     flags = ["--input_dir", sweep, "--dataset", "people", "--algorithm", algorithm, "--test_env", "s0"]
     assert "Warning" not in succeed("export", *flags, "--output", tmp_path / "model")
     loaded, expected = domainbed_fair.load_model(tmp_path / "model"), reported(sweep, algorithm)
-    test_rows = pd.read_csv(table).iloc[prepared(table, "ERM").splits[0].inside]
+    test_rows = pd.read_csv(table).iloc[prepared(table, "ERM").rows.splits[0].inside]
     assert loaded.info["metrics"]["test (s0)"] == expected and expected.keys() == METRICS.keys()
     assert loaded.evaluate(test_rows) == pytest.approx(expected, abs=1e-5)
     assert loaded.info["step"] < 149 and not list(sweep.glob("*/*.safetensors"))
@@ -113,7 +113,7 @@ def test_images(image_table, tmp_path):
     frame = pd.read_csv(image_table).assign(
         image=lambda frame: [str(image_table.parent / name) for name in frame["image"]]
     )
-    test_rows = frame.iloc[prepared(image_table, "ERM").splits[0].inside]
+    test_rows = frame.iloc[prepared(image_table, "ERM").rows.splits[0].inside]
     assert loaded.evaluate(test_rows) == pytest.approx(reported(tmp_path, "ERM"), abs=0.01)
     (tmp_path / "broken.png").write_text("no image")
     scores = loaded.predict([frame["image"][1], tmp_path / "broken.png", frame["image"][0]])

@@ -33,7 +33,9 @@ def test_splits_depend_on_the_trial_seed_alone(table):
         prepared(table, "ERM"),
         prepared(table, "IRM", flags={"seed": 9, "hparams_seed": 2, "test_envs": [3]}),
     )
-    assert all(np.array_equal(a.inside, b.inside) for a, b in zip(first.splits, second.splits, strict=True))
+    assert all(
+        np.array_equal(a.inside, b.inside) for a, b in zip(first.rows.splits, second.rows.splits, strict=True)
+    )
 
 
 def test_a_domain_smaller_than_the_batch(tmp_path):
@@ -90,5 +92,5 @@ def test_a_targets_new_category_and_missing_values(tmp_path):
     frame = synthetic.biased_frame(400).astype({"kind0": str})
     frame.loc[frame["site"] == "s0", ["kind0", "x0"]] = ["only here", np.nan]
     training = trained(write_table(frame, tmp_path), "ERM", 5)
-    x, names = training.measured["env0_in"].inputs(torch.arange(10)), training.data.encoding.names
+    x, names = training.rows.measured["env0_in"].inputs(torch.arange(10)), training.data.encoding.names
     assert x.shape[1] == 14 and not x[:, 4:9].any() and x[:, names.index("x0")].abs().max() < 0.05

@@ -22,6 +22,7 @@ class DataInfo:
     photographs: bool = False  # flips and colour changes keep the label and the group
     adapting: bool = False  # `update` gets unlabeled target rows
     bfloat16: bool = False  # convolutions run in reduced precision
+    cuda_graphs: bool = False  # steps may be recorded and replayed
     load_pretrained: bool = True  # off when stored weights are about to replace the backbone's
 
     @property

@@ -1,11 +1,13 @@
 """Which rows train, validate and test. The answer depends on the trial seed alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import JobArgs
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,22 @@ def split_environment(
     if not len(inside) or not len(outside) or (unlabeled_fraction and not len(unlabeled)):
         raise UserError(f"domain {samples.domains[env]!r} has {len(rows)} rows, too few to split")
     return Split(inside, outside, unlabeled)
+
+
+def check_splits(samples: Samples, args: JobArgs, test_envs: Sequence[int]) -> None:
+    """Raise what a job that holds these domains out would raise about its rows."""
+    for env in np.flatnonzero(np.bincount(samples.domain) < 1000):  # only a small domain can fail to split
+        split_environment(samples, int(env), 0, args.holdout_fraction, args.uda_holdout_fraction or 0)
+
+
+def trained_sources(cell_counts: np.ndarray, test_envs: Sequence[int]) -> list[int]:
+    """The domains that a job trains on."""
+    return [env for env in range(len(cell_counts)) if env not in test_envs]
+
+
+def source_counts(cell_counts: np.ndarray, test_envs: Sequence[int]) -> np.ndarray:
+    """Rows by source × class × group, for the sources and groups that an algorithm gets to see."""
+    return cell_counts[trained_sources(cell_counts, test_envs)]
 
 
 def _stratified(

@@ -50,7 +50,7 @@ class Model:
                 for name in ("dataset", "algorithm", "classes", "groups", "hparams", "step")
             },
             "held_out": list(job.held_out),
-            "schema": training.samples.schema,
+            "schema": training.rows.samples.schema,
             "data": {
                 **vars(data),
                 "cell_counts": data.cell_counts.tolist(),

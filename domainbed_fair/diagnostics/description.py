@@ -11,6 +11,7 @@ from domainbed_fair import datasets, metrics
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.diagnostics import shift
+from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import JobArgs
 from domainbed_fair.records.job_folders import RESULTS, JobFolder
@@ -39,7 +40,9 @@ class Description:
         if args.algorithm == "ERM":
             refuse_unused_hparams(args, [pairing])
         self.dataset = datasets.dataset_class_for(args)(args.data_dir, [], pairing.overrides)
-        self.samples = self.dataset.samples
+        every_row = np.arange(len(self.dataset.samples.y))
+        self.fingerprint = self.dataset.samples.fingerprint
+        self.samples = self.dataset.settle(every_row, devices.resolve_device(args.device))
         self.counts = self.samples.cell_counts()
 
     def dependence(self) -> Grid:
@@ -85,7 +88,7 @@ class Description:
         return grid
 
     def bound(self, run: Run) -> Grid:
-        if run.header["fingerprint"] != self.samples.fingerprint:
+        if run.header["fingerprint"] != self.fingerprint:
             raise UserError("the data has changed since this run")
         gaps, targets = run.values[-1, ..., METRIC_INDEX["dp_diff"]], run.args["test_envs"]
         sources = [env for env in range(len(gaps)) if env not in targets]

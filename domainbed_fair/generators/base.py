@@ -112,7 +112,7 @@ class FirstStage(nn.Module):
             checkpoint.restore(self, state)
             first = state["step"]
             log.info("Resuming %s at step %d", name, first)
-        replayer = Replayer(self, train.device)
+        replayer = Replayer(self, train.device, enabled=self.data.cuda_graphs)
         for step in progress(range(first, steps), name):
             replayer.set_learning_rate(self.hparams["pretrain_lr"] * self.learning_rate(step / steps))
             loss = replayer(self.phase(step), lambda step=step: {"loss": self.update(train, step)})["loss"]

@@ -58,7 +58,7 @@ def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
     probe = Reader(data, 2 * width).to(train.device)
     optimizer = adam([probe], lr=2e-3, weight_decay=TABLE_WEIGHT_DECAY * data.is_table)
     steps = min(steps // 2 if data.is_table else steps, 3000)
-    replayer = Replayer(probe, train.device, [optimizer])
+    replayer = Replayer(probe, train.device, [optimizer], enabled=data.cuda_graphs)
 
     def update() -> dict[str, Tensor]:
         batch = train.take(cells.draw_evenly(128 if data.is_table else 64))

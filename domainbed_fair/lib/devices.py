@@ -35,6 +35,11 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
+def precision_used(device: torch.device, bfloat16: bool) -> str:
+    """For the records."""
+    return "bfloat16" if bfloat16 else "float32"
+
+
 @contextlib.contextmanager
 def cpu_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()

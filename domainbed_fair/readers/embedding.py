@@ -13,7 +13,7 @@ from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.data.inputs import image_inputs
 from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.cache import cached
-from domainbed_fair.lib.devices import resolve_device, uses_bfloat16
+from domainbed_fair.lib.devices import uses_bfloat16
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, without_paths
 from domainbed_fair.lib.progress import progress
@@ -43,8 +43,8 @@ def feature_columns(count: int) -> tuple[Column, ...]:
     return tuple(Column(f"feature {index}") for index in range(count))
 
 
-def embedded(samples: Samples, hparams: Mapping[str, Any]) -> Samples:
-    device, name = resolve_device("auto"), networks.backbone_name(hparams)
+def embedded(samples: Samples, hparams: Mapping[str, Any], device: torch.device) -> Samples:
+    name = networks.backbone_name(hparams)
     bfloat16 = uses_bfloat16(hparams["precision"], device)
     identity = digest(samples.fingerprint, name, without_paths(hparams)["backbone_weights"])
 

@@ -94,10 +94,21 @@ def add_training_flags(parser: Parser) -> None:
         type=float,
         help="of the target, to adapt on (default: half under adaptation)",
     )
+    parser.add_argument("--skip_model_save", action="store_true", help="keep no weights")
     parser.add_argument(
-        "--save_model_every_checkpoint", action="store_true", help="`export` then needs no replay"
+        "--save_model_every_checkpoint", action="store_true", help="keep the weights of every evaluation"
     )
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument(
+        "--cuda_graphs", action="store_true", help="on a GPU, replay small networks' steps (experimental)"
+    )
+    parser.add_argument(
+        "--metric",
+        nargs="+",
+        action="extend",
+        metavar="FILE.py:function",
+        help="also record function(y, probabilities, z), under its name",
+    )
     add_data_flags(parser)
 
 

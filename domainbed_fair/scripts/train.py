@@ -12,7 +12,6 @@ def main(argv: flags.Argv) -> None:
     parser = flags.Parser("train", __doc__)
     flags.add_job_flags(parser, "ERM")
     parser.add_argument("--output_dir", help=f"default: {JobArgs.output_dir}")
-    parser.add_argument("--skip_model_save", action="store_true", help="do not keep the last step's model")
     args = JobArgs.of(vars(parser.parse_args(argv)))
 
     from domainbed_fair.lib import devices

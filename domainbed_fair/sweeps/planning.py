@@ -96,6 +96,8 @@ def _held_out_sets(pairing: Pairing, shape: SweepShape, plan: Plan) -> list[tupl
     """Each environment, and each pair for leave-one-domain-out. What cannot run is noted in the plan."""
     domains = pairing.samples.domains
     targets = sorted({environment_index(env, domains) for env in shape.test_envs} or range(len(domains)))
+    for env in targets:
+        pairing.check_data([env])
     pairs = (
         [] if shape.single_test_envs or len(domains) < 3 else itertools.combinations(range(len(domains)), 2)
     )

@@ -49,7 +49,7 @@ def reason_of(error: BaseException) -> str:
 
 def _train(job: Job, folder: Path) -> None:
     training = Training(job)
-    log.info("%s", data_summary(job.dataset_name, training.samples))
+    log.info("%s", data_summary(job.dataset_name, training.rows.samples))
     log.info(
         "%s, holding out %s. Hyperparameters: %s", job.algorithm_name, ", ".join(job.held_out), job.hparams
     )
@@ -66,7 +66,7 @@ def _train(job: Job, folder: Path) -> None:
     if not job.args.skip_model_save:
         models.Model.of(training).save(folder / "model.safetensors")
     if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
-        pictures.save_samples(training.algorithm, training.train, training.group_names, folder)
+        pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)
     checkpoint.remove()
 
 

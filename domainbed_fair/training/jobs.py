@@ -13,7 +13,7 @@ from typing import Any
 from domainbed_fair import algorithms, datasets, hparams_registry
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import environment_index
-from domainbed_fair.data.splits import split_environment
+from domainbed_fair.data.splits import check_splits, source_counts
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, unknown
@@ -22,6 +22,8 @@ from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs, LaunchOptio
 from domainbed_fair.lib.source import source_version
 from domainbed_fair.metrics import FAIRNESS_METRICS
 from domainbed_fair.records.job_folders import JobFolder
+
+FROZEN_FEATURE_BYTES = 4 * 2048  # of one image, under a ResNet-50
 
 
 @dataclass(frozen=True)
@@ -99,17 +101,16 @@ class Pairing:
     def load_data(self) -> None:
         self.samples = self.dataset_class(self.args.data_dir, [], self.overrides).samples
         self.counts = self.samples.cell_counts()
-        for env in (self.counts.sum((1, 2)) < 1000).nonzero()[0]:  # only a small domain can fail to split
-            split_environment(
-                self.samples, env, 0, self.args.holdout_fraction, self.args.uda_holdout_fraction or 0
-            )
+
+    def check_data(self, test_envs: Sequence[int]) -> None:
+        """Raise now what a job that holds these domains out would raise about its rows."""
+        check_splits(self.samples, self.args, test_envs)
 
     def unsupported(self, test_envs: Sequence[int]) -> str | None:
-        sources = [env for env in range(len(self.counts)) if env not in test_envs]
-        if not sources:
+        if len(test_envs) == len(self.counts):
             raise UserError("every environment is held out, so none is left to train on")
         return self.algorithm.unsupported(
-            DataInfo((), self.kind, self.counts[sources], adapting=self.args.adapting)
+            DataInfo((), self.kind, source_counts(self.counts, test_envs), adapting=self.args.adapting)
         )
 
     def job(
@@ -142,6 +143,8 @@ class Pairing:
         """A table is copied as it is encoded. A ResNet-50 keeps some 600 bytes a value of its batch."""
         if self.samples.is_table:
             return (1 << 28) + 4 * self.samples.x.nbytes
+        if self.kind == "table":
+            return (1 << 29) + 4 * FROZEN_FEATURE_BYTES * len(self.samples.y)
         return (1 << 29) + 600 * hparams["batch_size"] * len(self.counts) * math.prod(
             self.samples.x.shape[1:]
         )
@@ -186,4 +189,5 @@ def plan_job(args: JobArgs) -> Job:
     test_envs = tuple(sorted({environment_index(env, pairing.samples.domains) for env in args.test_envs}))
     if reason := pairing.unsupported(test_envs):
         raise UserError(f"{pairing.algorithm.__name__} {reason}")
+    pairing.check_data(test_envs)
     return pairing.job(test_envs, args.hparams_seed, args.trial_seed, None)

@@ -1,7 +1,6 @@
 """The training loop: a job in, one record for each checkpoint out."""
 
 import collections
-import dataclasses
 import functools
 import logging
 import math
@@ -13,25 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from domainbed_fair import algorithms, datasets, metrics
+from domainbed_fair import algorithms, metrics
 from domainbed_fair.data import augment
-from domainbed_fair.data.batches import Batch, Rows, Unlabeled
-from domainbed_fair.data.data_info import DataInfo, HParams
-from domainbed_fair.data.splits import split_environment
+from domainbed_fair.data.batches import Batch, Unlabeled
+from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.hashing import digest, seed_from
+from domainbed_fair.lib.hashing import seed_from
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.source import source_version
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.optim.replay import Replayer
 from domainbed_fair.records.runs import FORMAT_VERSION, Record
 from domainbed_fair.training.jobs import Job
+from domainbed_fair.training.rows import JobRows
 
 log = logging.getLogger(__name__)
-
-TRAINING_ROWS_MEASURED = 2000  # no selection rule reads them
 
 
 class Training:
@@ -41,22 +38,18 @@ class Training:
         self.job, self.args = job, job.args
         self.steps: int = job.args.steps or 0
         self.device = devices.resolve_device(self.args.device)
-        self.dataset = datasets.dataset_class_for(self.args)(
-            self.args.data_dir, self.args.test_envs, job.hparams
-        )
-        self.samples = self.dataset.samples
-        self.sources = [env for env in range(len(self.dataset)) if env not in self.args.test_envs]
         self.seed = seed_from(
             self.args.seed, self.args.test_envs, self.args.hparams_seed, self.args.trial_seed
         )
         self.records: list[Record] = []
-        self._make_rows()
+        self.rows = JobRows(job, self.device, self.seed)
+        self.data, self.train, self.sources = self.rows.data, self.rows.train, self.rows.sources
 
         random.seed(self.seed)
         np.random.seed(self.seed)
         torch.manual_seed(self.seed)
         algorithm = algorithms.get_algorithm_class(self.args.algorithm)
-        if (source_version(algorithm), self.samples.fingerprint) != (job.algorithm_version, job.fingerprint):
+        if source_version(algorithm) != job.algorithm_version:
             raise UserError("the algorithm or the data has changed since this job was planned; launch again")
         hparams = HParams(job.hparams, self.data)
         self.algorithm = algorithm(self.data.input_shape, self.data.num_classes, len(self.sources), hparams)
@@ -76,7 +69,7 @@ class Training:
                 yield from self.records
             self.algorithm.train()
             # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
-            replayed = self.algorithm.REPLAYED and self.data.kind != "image"
+            replayed = self.data.cuda_graphs and self.algorithm.REPLAYED and self.data.kind != "image"
             replayer = Replayer(self.algorithm, self.device, enabled=replayed)
             terms: dict[str, list[Any]] = collections.defaultdict(list)
             started, previous = time.perf_counter(), first - 1
@@ -98,8 +91,8 @@ class Training:
     def evaluate(self) -> dict[str, Any]:
         """Every metric of every split, from one forward pass over each."""
         self.algorithm.eval()
-        values, groups = {}, len(self.samples.groups)
-        for name, rows in self.measured.items():
+        values, groups = {}, len(self.rows.samples.groups)
+        for name, rows in self.rows.measured.items():
             logits = rows.map(self.algorithm.predict).cpu().double()
             if not logits.isfinite().all():
                 raise FloatingPointError("the model's predictions are not finite")
@@ -118,82 +111,17 @@ class Training:
             record[f"{name}_counts"] = counts.tolist()
         return record
 
-    @property
-    def group_names(self) -> list[str]:
-        """As the algorithm counts them."""
-        return [self.samples.groups[group] for group in self.source_groups] + ["(none)"]
-
     def _step(self, batch: Batch, unlabeled: Unlabeled | None) -> Mapping[str, Any]:
         if self.job.hparams.get("data_augmentation") and self.data.photographs:
             batch = batch.with_x(augment.crop_and_flip(batch.x))
         return self.algorithm.update(batch, unlabeled)
 
-    def _make_rows(self) -> None:
-        args, samples = self.args, self.samples
-        self.splits = [
-            split_environment(
-                samples,
-                env,
-                args.trial_seed,
-                args.holdout_fraction,
-                (args.uda_holdout_fraction or 0) if env in args.test_envs else 0,
-            )
-            for env in range(len(self.dataset))
-        ]
-        train = np.concatenate([self.splits[env].inside for env in self.sources])
-        encoding = self.dataset.fit_encoding(train)
-        # The algorithm knows only the groups that it trains on, so a target's own changes nothing.
-        counts = samples.cell_counts(train)[self.sources]
-        self.source_groups = np.flatnonzero(counts.sum((0, 1)))
-        padding = [(0, 0), (0, 0), (0, int(len(self.source_groups) < 2))]
-        self.data = DataInfo(
-            self.dataset.shape_under(encoding),
-            self.dataset.kind(self.job.hparams),
-            np.pad(counts[..., self.source_groups], padding),
-            self.steps,
-            encoding,
-            photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
-            adapting=args.adapting and bool(args.test_envs),
-            bfloat16=not samples.is_table
-            and devices.uses_bfloat16(self.job.hparams["precision"], self.device),
-        )
-        self.train = self._rows(train, stream="batches")
-        self.unlabeled = None
-        if self.data.adapting:
-            target = self._rows(
-                np.concatenate([split.unlabeled for split in self.splits]), stream="unlabeled"
-            )
-            self.unlabeled = dataclasses.replace(target, y=torch.zeros_like(target.y))
-        self.measured = {}
-        for env, split in enumerate(self.splits):
-            limit = TRAINING_ROWS_MEASURED if env in self.sources else None
-            self.measured[f"env{env}_in"] = self._rows(np.sort(split.inside[:limit]))
-            self.measured[f"env{env}_out"] = self._rows(np.sort(split.outside))
-
-    def _rows(self, rows: np.ndarray, stream: str | None = None) -> Rows:
-        """Rows with a random `stream` are for the algorithm; the others are for measuring."""
-        samples, encoding, group = self.samples, self.data.encoding, self.samples.z[rows]
-        if stream:
-            group = np.searchsorted(self.source_groups, group) % len(self.source_groups)
-        domain = np.unique(samples.domain[rows], return_inverse=True)[1]
-        y, z, domains = (torch.from_numpy(v).long().to(self.device) for v in (samples.y[rows], group, domain))
-        generator = torch.Generator(self.device).manual_seed(seed_from(self.seed, stream)) if stream else None
-
-        @functools.cache
-        def x_digest() -> str:
-            """Of what a network sees, so that neither a column's name nor a target's category counts."""
-            if samples.is_table:
-                bins = [column.bins for column in encoding.numeric]
-                return digest(bins, encoding.block_sizes, *encoding.encode(samples.x[rows], samples.columns))
-            return digest([digest(samples.x[part]) for part in np.array_split(rows, len(rows) // 256 + 1)])
-
-        return Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
-
     def _batches(self) -> Iterator[tuple[Batch, Unlabeled | None]]:
         batches = self.algorithm.batches(self.train)
-        if self.unlabeled is None:
+        unlabeled = self.rows.unlabeled
+        if unlabeled is None:
             return ((batch, None) for batch in batches)
-        targets = self.unlabeled.batches(self.job.hparams["batch_size"], self.unlabeled.domain)
+        targets = unlabeled.batches(self.job.hparams["batch_size"], unlabeled.domain)
         return ((batch, Unlabeled(t.x, t.z, len(t))) for batch, t in zip(batches, targets, strict=False))
 
     def _record(self, step: int, terms: Mapping[str, float], step_time: float) -> Record:
@@ -203,7 +131,7 @@ class Training:
 
     @functools.cached_property
     def _header(self) -> Record:
-        job, samples = self.job, self.samples
+        job = self.job
         stages = (module for module in self.algorithm.children() if isinstance(module, FirstStage))
         return {
             "format": FORMAT_VERSION,
@@ -215,16 +143,13 @@ class Training:
             "hparams": job.hparams,
             "dataset": job.dataset_name,
             "fingerprint": job.fingerprint,
-            "environments": list(samples.domains),
-            "classes": list(samples.classes),
-            "groups": list(samples.groups),
-            "caveats": list(samples.caveats),
+            **self.rows.account,
             "algorithm": job.algorithm_name,
             "algorithm_version": job.algorithm_version,
             "fairness": self.algorithm.FAIRNESS,
             "first_stage_failed": [check for stage in stages for check in stage.report.get("failed", [])],
             "device": self.device.type,
-            "precision": "bfloat16" if self.data.bfloat16 else "float32",
+            "precision": devices.precision_used(self.device, self.data.bfloat16),
             "threads": torch.get_num_threads(),
         }
 

@@ -1,0 +1,107 @@
+"""Which rows a job trains on, and which it is measured on."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from domainbed_fair import datasets
+from domainbed_fair.data.batches import Rows
+from domainbed_fair.data.data_info import DataInfo
+from domainbed_fair.data.splits import split_environment, trained_sources
+from domainbed_fair.lib import devices
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.hashing import digest, seed_from
+from domainbed_fair.training.jobs import Job
+
+TRAINING_ROWS_MEASURED = 2000  # no selection rule reads them
+
+
+class JobRows:
+    """An algorithm is handed `train`, `data` and, under adaptation, `unlabeled`; never `measured`."""
+
+    def __init__(self, job: Job, device: torch.device, seed: int) -> None:
+        args = job.args
+        self.device, self.seed = device, seed
+        self.dataset = datasets.dataset_class_for(args)(args.data_dir, args.test_envs, job.hparams)
+        samples = self.dataset.samples
+        if samples.fingerprint != job.fingerprint:
+            raise UserError("the algorithm or the data has changed since this job was planned; launch again")
+        self.sources = trained_sources(samples.cell_counts(), args.test_envs)
+        self.splits = [
+            split_environment(
+                samples,
+                env,
+                args.trial_seed,
+                args.holdout_fraction,
+                (args.uda_holdout_fraction or 0) if env in args.test_envs else 0,
+            )
+            for env in range(len(self.dataset))
+        ]
+        train = np.concatenate([self.splits[env].inside for env in self.sources])
+        self.samples = samples = self.dataset.settle(train, device)
+        encoding = self.dataset.fit_encoding(train)
+        # The algorithm knows only the groups that it trains on, so a target's own changes nothing.
+        counts = samples.cell_counts(train)[self.sources]
+        self.source_groups = np.flatnonzero(counts.sum((0, 1)))
+        padding = [(0, 0), (0, 0), (0, int(len(self.source_groups) < 2))]
+        self.data = DataInfo(
+            self.dataset.shape_under(encoding),
+            self.dataset.kind(job.hparams),
+            np.pad(counts[..., self.source_groups], padding),
+            args.steps or 0,
+            encoding,
+            photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
+            cuda_graphs=args.cuda_graphs,
+            adapting=args.adapting and bool(args.test_envs),
+            bfloat16=not samples.is_table and devices.uses_bfloat16(job.hparams["precision"], self.device),
+        )
+        self.train = self._rows(train, stream="batches")
+        self.unlabeled = None
+        if self.data.adapting:
+            target = self._rows(
+                np.concatenate([split.unlabeled for split in self.splits]), stream="unlabeled"
+            )
+            self.unlabeled = dataclasses.replace(target, y=torch.zeros_like(target.y))
+        self.measured = {}
+        for env, split in enumerate(self.splits):
+            limit = TRAINING_ROWS_MEASURED if env in self.sources else None
+            self.measured[f"env{env}_in"] = self._rows(np.sort(split.inside[:limit]))
+            self.measured[f"env{env}_out"] = self._rows(np.sort(split.outside))
+
+    @property
+    def group_names(self) -> list[str]:
+        """As the algorithm counts them."""
+        return [self.samples.groups[group] for group in self.source_groups] + ["(none)"]
+
+    @property
+    def account(self) -> dict[str, Any]:
+        """What each record says about the data."""
+        samples = self.samples
+        return {
+            "environments": list(samples.domains),
+            "classes": list(samples.classes),
+            "groups": list(samples.groups),
+            "caveats": list(samples.caveats),
+        }
+
+    def _rows(self, rows: np.ndarray, stream: str | None = None) -> Rows:
+        """Rows with a random `stream` are for the algorithm; the others are for measuring."""
+        samples, encoding, group = self.samples, self.data.encoding, self.samples.z[rows]
+        if stream:
+            group = np.searchsorted(self.source_groups, group) % len(self.source_groups)
+        domain = np.unique(samples.domain[rows], return_inverse=True)[1]
+        y, z, domains = (torch.from_numpy(v).long().to(self.device) for v in (samples.y[rows], group, domain))
+        generator = torch.Generator(self.device).manual_seed(seed_from(self.seed, stream)) if stream else None
+
+        @functools.cache
+        def x_digest() -> str:
+            """Of what a network sees, so that neither a column's name nor a target's category counts."""
+            if samples.is_table:
+                bins = [column.bins for column in encoding.numeric]
+                return digest(bins, encoding.block_sizes, *encoding.encode(samples.x[rows], samples.columns))
+            return digest([digest(samples.x[part]) for part in np.array_split(rows, len(rows) // 256 + 1)])
+
+        return Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
