@@ -10,6 +10,7 @@ from domainbed_fair.lib.errors import UserError
 
 TASKS = ("domain_generalization", "domain_adaptation")
 UNLABELED_FRACTION = 0.5
+LEAST_ROWS = 20  # fewer are too few to measure, and too few to hide a person among
 
 
 @dataclass(frozen=True)
