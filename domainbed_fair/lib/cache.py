@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 
 from domainbed_fair.lib.files import remove_scratch_files, write_atomically
 from domainbed_fair.lib.hashing import digest, file_digest
@@ -21,6 +20,8 @@ def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
     One process builds while the others wait. `build` finds whatever an interrupted build left in the
     folder, so it can resume.
     """
+    from filelock import FileLock
+
     entry = cache_root() / section / key
     entry.mkdir(parents=True, exist_ok=True)
     seal = entry / ".checksum"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_fair.lib.files import replacing
+from domainbed_fair.lib.outputs import keep_receipt
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -55,6 +56,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(spreadsheet, header))
         writer.writerows(map(spreadsheet, row) for row in rows)
+    keep_receipt(path)
 
 
 def _typesettable(character: str) -> bool:

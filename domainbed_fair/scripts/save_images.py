@@ -29,9 +29,8 @@ def main(argv: flags.Argv) -> None:
         raise UserError(f"{training.job.algorithm_name} has no transformation model; try FEDORA")
     with devices.cpu_threads(1 if training.data.is_table else torch.get_num_threads()):
         model.fit(training.train)
-    print(
-        f"Wrote {pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)}"
-    )
+    written = pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)
+    print(f"Wrote {written}")
     if not training.data.is_table:
         print(f"Wrote {pictures.save_factor_swaps(model, training.train, folder)}")
 

@@ -1,0 +1,151 @@
+"""The one place that decides whether a file may be replaced or removed.
+
+It may if it is empty, or if its content shows that the suite wrote it, as the same kind of file. Commands
+call `check` before their work, so that a refusal costs nothing.
+"""
+
+import contextlib
+import csv
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from domainbed_fair.lib.cache import cache_root
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.files import write_atomically
+from domainbed_fair.lib.hashing import digest, file_digest
+
+MAKER = "domainbed_fair"
+HEAD_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of file that the suite writes. `recognises` may raise on a file of any other kind."""
+
+    name: str
+    recognises: Callable[[Path], object]
+
+    def wrote(self, path: Path) -> bool:
+        try:
+            return path.is_file() and bool(self.recognises(path))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration, csv.Error):
+            return False
+
+
+def may_replace(path: Path, kind: Kind) -> bool:
+    return not path.exists() or (path.is_file() and not path.stat().st_size) or kind.wrote(path)
+
+
+def check(path: str | Path, kind: Kind, inputs: Iterable[str | Path] = ()) -> None:
+    """Raise unless a file of this kind can be written there without loss."""
+    path = Path(path)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; name a file for the {kind.name}")
+    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
+        raise UserError(f"writing {path} would overwrite an input; choose another name")
+    if not may_replace(path, kind):
+        raise UserError(
+            f"writing {path} would overwrite a file that is not the suite's own {kind.name}, or that has "
+            "been edited; move it away, or write elsewhere"
+        )
+    check_folder(path.resolve().parent)
+
+
+def check_folder(folder: Path) -> None:
+    """Raise unless files can be made in the folder, which need not exist yet."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is not a folder; write elsewhere")
+    if not os.access(nearest, os.W_OK):
+        raise UserError(f"you may not write in {nearest}; write elsewhere")
+
+
+def remove(path: Path, kind: Kind) -> None:
+    """Any other file stays."""
+    if kind.wrote(path):
+        path.unlink(missing_ok=True)
+
+
+def head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(HEAD_BYTES)
+
+
+def starting_with(name: str, pattern: bytes) -> Kind:
+    return Kind(name, lambda path: re.match(pattern, head(path), re.DOTALL))
+
+
+def csv_kind(name: str, fits: Callable[[list[str], bool], object]) -> Kind:
+    """People edit CSV files, so a header alone does not prove much.
+
+    `fits` is given the header, and whether a receipt shows that the file is just as the suite left it.
+    """
+
+    def recognises(path: Path) -> object:
+        receipt = _receipt(path)
+        if receipt.exists() and receipt.read_text() != file_digest(path):
+            return False
+        with path.open(encoding="utf-8", newline="") as file:
+            return fits(next(csv.reader(file)), receipt.exists())
+
+    return Kind(name, recognises)
+
+
+def keep_receipt(path: Path) -> None:
+    with contextlib.suppress(OSError):  # without one, the header decides
+        write_atomically(_receipt(path), file_digest(path))
+
+
+def scores(kept: Iterable[object] = ()) -> Kind:
+    """The CSV of `predict`. Without a receipt, a column that is not among `kept` is taken for the user's."""
+    copied = {"image", *(f"{prefix}{name}".casefold() for name in kept for prefix in ("", "input_", "'"))}
+
+    def fits(header: list[str], untouched: bool) -> bool:
+        at = header.index("prediction")
+        before, after = {name.casefold() for name in header[:at]}, header[at + 1 :]
+        only_scores = len(after) >= 2 and all(name.startswith("probability_") for name in after)
+        return only_scores and (untouched or before <= copied)
+
+    return csv_kind("predictions", fits)
+
+
+def results(columns: Iterable[str]) -> Kind:
+    """The CSV of `collect_results`. Those of earlier releases have fewer of today's `columns`."""
+    least = {"dataset", "selection", "criterion", "algorithm", "test_env", "metric", "mean", "stderr"}
+    most = set(columns)
+    return csv_kind("table of results", lambda header, _: least <= set(header) <= most)
+
+
+def _receipt(path: Path) -> Path:
+    return cache_root() / "receipts" / digest(os.fsencode(path.resolve()).hex())
+
+
+def _is_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        return length < path.stat().st_size and MAKER in orjson.loads(file.read(length))["__metadata__"]
+
+
+def _is_figure(path: Path) -> bool:
+    """Ours name their maker. Those of earlier releases are known by the report beside their folder."""
+    content, page = path.read_bytes(), path.parent.with_name(path.parent.name.removesuffix("_figures"))
+    if re.search(rb"(Software\0|/Creator \()" + MAKER.encode(), content):
+        return True
+    earlier_reports = (
+        file for file in page.parent.iterdir() if file.stem == page.name and REPORT.wrote(file)
+    )
+    return b"Matplotlib" in content and any(b'name="generator"' not in head(file) for file in earlier_reports)
+
+
+MODEL = Kind("model", _is_model)
+FIGURE = Kind("figure", _is_figure)
+REPORT = starting_with(
+    "report",
+    rb'\s*<!doctype html>.{0,600}(<meta name="generator" content="domainbed_fair">'
+    rb"|<title>Fairness and accuracy on unseen domains</title>)",
+)
