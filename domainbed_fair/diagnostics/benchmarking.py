@@ -116,7 +116,7 @@ class Benchmark:
                     job = pairing.job((0,), 0, 0, None)
                     (step, stage), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
                     has_stage = "pretrain_steps" in pairing.overrides
-                    figures += [1000 * step, 1000 * stage / steps if has_stage else "-", memory]
+                    figures += [1000 * step, 1000 * stage / steps if has_stage else None, memory]
             grid.rows += [_cells(name, *figures)] if figures else []
         return grid
 
@@ -132,7 +132,7 @@ class Benchmark:
             synthetic.write_images(synthetic.biased_frame(rows, domains=DOMAINS), path.parent, 28)
         return JobArgs(dataset=str(path), image="image", device=self.device, **synthetic.TABLE_FLAGS)
 
-    def _launch(self, rows: int, name: str, **flags: Any) -> tuple[float, int]:
+    def _launch(self, rows: int, name: str, **flags: Any) -> tuple[float, timing.Megabytes]:
         data = {"datasets": self._table(rows).dataset, "output_dir": self.folder / name, **ROLES}
         defaults = {"algorithms": "ERM", "n_hparams": 1, "steps": self.steps, "device": self.device}
         return _command("sweep launch --single_test_envs --skip_confirmation", **data | defaults | flags)
@@ -144,11 +144,12 @@ class Benchmark:
         return self._scaled(small, 100), 10 * self._scaled(small, 100)
 
 
-def _command(words: str, **flags: Any) -> tuple[float, int]:
+def _command(words: str, **flags: Any) -> tuple[float, timing.Megabytes]:
     command = [sys.executable, "-m", "domainbed_fair", *words.split()]
     command += [f"--{name}={value}" for name, value in flags.items()]
     return timing.time_command(command)
 
 
 def _cells(*values: Any) -> list[Cell]:
-    return [Cell.of(f"{value:.2f}" if isinstance(value, float) else str(value)) for value in values]
+    known = ("-" if value is None else value for value in values)
+    return [Cell.of(f"{value:.2f}" if isinstance(value, float) else str(value)) for value in known]

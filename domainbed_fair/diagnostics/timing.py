@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -26,13 +25,15 @@ from domainbed_fair.training.jobs import plan_job
 from domainbed_fair.training.loop import Training
 
 ROWS, COLUMNS, DOMAINS, BATCH = 42_361, 51, 5, 128
+Megabytes = int | None  # None on Windows, which has no `resource` to ask
 
 
 def apart(
     function: Callable[..., Sequence[float]], *arguments: Any, copies: int = 1
-) -> list[tuple[Sequence[float], int]]:
+) -> list[tuple[Sequence[float], Megabytes]]:
     """What each of several simultaneous calls returns, and its peak memory in MB."""
-    with ProcessPoolExecutor(copies, multiprocessing.get_context("fork")) as pool:
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    with ProcessPoolExecutor(copies, context) as pool:
         return [
             call.result()
             for call in [pool.submit(_with_peak_memory, function, *arguments) for _ in range(copies)]
@@ -41,13 +42,21 @@ def apart(
 
 def _with_peak_memory(
     function: Callable[..., Sequence[float]], *arguments: Any
-) -> tuple[Sequence[float], int]:
+) -> tuple[Sequence[float], Megabytes]:
     torch.set_num_threads(1)
+    if sys.platform == "win32":
+        return function(*arguments), None
+    import resource
+
     return function(*arguments), _megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def time_command(command: list[str]) -> tuple[float, int]:
+def time_command(command: list[str]) -> tuple[float, Megabytes]:
     """Its seconds and peak memory. A small go-between starts it, as a child inherits its parent's peak."""
+    if sys.platform == "win32":
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - started, None
     go_between = (
         "import resource, subprocess, sys, time; started = time.perf_counter();"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"

@@ -2,27 +2,65 @@
 
 import contextlib
 import ctypes
+import logging
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from domainbed_fair.lib.errors import UserError
 
+log = logging.getLogger(__name__)
 
-def resolve_device(name: str) -> torch.device:
-    """Counting GPUs does not start CUDA, so the caller may still fork."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.device_count() else "cpu"
+
+def parse_device(name: str) -> torch.device:
+    """The device that the name asks for, whether or not this machine has it. `auto` asks for a GPU."""
     try:
-        device = torch.device(name)
+        device = torch.device("cuda" if name == "auto" else name)
     except RuntimeError as error:
         raise UserError(f"unknown device {name!r}; give auto, cpu, cuda or cuda:N") from error
     if device.type not in ("cpu", "cuda"):
         raise UserError(f"unsupported device {name!r}; give auto, cpu, cuda or cuda:N")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UserError(f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return device
+
+
+def present_device(name: str) -> torch.device:
+    """The device, if this machine has it. Counting GPUs does not start CUDA, so the caller may still fork."""
+    device = parse_device(name)
+    if device.type == "cpu" or (device.index or 0) < torch.cuda.device_count():
+        return device
+    if name == "auto":
+        return torch.device("cpu")
+    raise UserError(f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+
+
+def resolve_device(name: str) -> torch.device:
+    """The device on which this process is about to compute. A GPU is started, and has run a kernel."""
+    device = present_device(name)
+    if device.type == "cuda" and (fault := start_gpu(device)):
+        return fall_back(name, f"the GPU cannot be used: {fault}")
+    return device
+
+
+def fall_back(name: str, reason: str) -> torch.device:
+    """Only `auto` takes the CPU in place of a GPU that does not work."""
+    if name != "auto":
+        raise UserError(f"{reason}; give --device cpu, or install the PyTorch that suits the card and driver")
+    log.warning("Running on the CPU, because %s", reason)
+    return torch.device("cpu")
+
+
+def start_gpu(device: torch.device) -> str | None:
+    """Why no kernel runs on it, if none does. A card is counted even if it, or its driver, is too old."""
+    try:
+        if device.index is not None:
+            torch.cuda.set_device(device)  # or calls that name no device would start card 0
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    torch.backends.cudnn.allow_tf32 = False  # by default, float32 convolutions keep only 10 bits
+    return None
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
@@ -36,8 +74,12 @@ def uses_bfloat16(precision: str, device: torch.device) -> bool:
 
 
 def precision_used(device: torch.device, bfloat16: bool) -> str:
-    """For the records."""
-    return "bfloat16" if bfloat16 else "float32"
+    """For the records. The user's own code or environment may have switched TF32 on."""
+    if bfloat16:
+        return "bfloat16"
+    backends: Any = torch.backends
+    allowed = "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+    return "tf32" if device.type == "cuda" and allowed and torch.cuda.is_tf32_supported() else "float32"
 
 
 @contextlib.contextmanager

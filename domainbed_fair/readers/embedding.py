@@ -13,7 +13,7 @@ from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.data.inputs import image_inputs
 from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.cache import cached
-from domainbed_fair.lib.devices import uses_bfloat16
+from domainbed_fair.lib.devices import precision_used, uses_bfloat16
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, without_paths
 from domainbed_fair.lib.progress import progress
@@ -46,18 +46,19 @@ def feature_columns(count: int) -> tuple[Column, ...]:
 def embedded(samples: Samples, hparams: Mapping[str, Any], device: torch.device) -> Samples:
     name = networks.backbone_name(hparams)
     bfloat16 = uses_bfloat16(hparams["precision"], device)
+    precision = precision_used(device, bfloat16)
     identity = digest(samples.fingerprint, name, without_paths(hparams)["backbone_weights"])
 
     def build(folder: Path) -> None:
         np.save(folder / "features.npy", embed(frozen_backbone(hparams, bfloat16), samples.x, device))
 
     features = np.load(
-        cached("features", digest(identity, bfloat16, device.type), build) / "features.npy", "r"
+        cached("features", digest(identity, precision, device.type), build) / "features.npy", "r"
     )
     return dataclasses.replace(
         samples,
         x=features,
         columns=feature_columns(features.shape[1]),
         x_digest=identity,
-        caveats=(*samples.caveats, f"frozen {name} features"),
+        caveats=(*samples.caveats, f"frozen {name} features, computed in {precision}"),
     )

@@ -2,14 +2,19 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
+from domainbed_fair.sweeps.cards import Card
 from domainbed_fair.training.jobs import Job
 
 CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MOST_ON_WINDOWS = 61  # it cannot wait for more pipes at once
+MOST_ON_A_GPU = 4
+CUDA_CONTEXT_BYTES = 1 << 30  # allowed for what each process takes of a card before its first tensor
 
 
 def usable_cpus() -> int:
@@ -25,12 +30,16 @@ def usable_memory() -> int:
 
 
 def workers_for_cpus(jobs: Sequence[Job]) -> int:
-    return max(min(usable_cpus(), usable_memory() // max(job.memory_needed for job in jobs)), 1)
+    workers = max(min(usable_cpus(), usable_memory() // max(job.memory_needed for job in jobs)), 1)
+    return min(workers, MOST_ON_WINDOWS) if sys.platform == "win32" else workers
 
 
-def workers_for_a_gpu(jobs: Sequence[Job]) -> int:
-    """A small network leaves a GPU mostly idle, and a large one fills it."""
-    return 1 if any(job.kind == "image" for job in jobs) else min(workers_for_cpus(jobs), 4)
+def workers_for_a_gpu(jobs: Sequence[Job], card: Card, cards: int) -> int:
+    """A small network leaves a GPU mostly idle, and a large one fills it. All `cards` share the host."""
+    if any(job.kind == "image" for job in jobs):
+        return 1
+    fitting = card.free_bytes // (CUDA_CONTEXT_BYTES + max(job.memory_needed for job in jobs))
+    return max(min(fitting, workers_for_cpus(jobs) // cards, MOST_ON_A_GPU), 1)
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:

@@ -40,16 +40,18 @@ def run_on_slurm(jobs: Sequence[Job], options: LaunchOptions, run: Launcher) -> 
         raise UserError("sbatch is not on the PATH, so this is no Slurm cluster")
     logs = jobs[0].folder.path.parent / ".slurm"
     executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
+    least_gpus = 1 if jobs[0].args.device.startswith("cuda") else 0
     optional = {
         "partition": options.slurm_partition,
         "account": options.slurm_account,
-        "gpus_per_node": options.slurm_gpus,
+        "gpus_per_node": max(options.slurm_gpus, least_gpus),
         "mem": options.slurm_mem_gb and f"{options.slurm_mem_gb}G",
     }
     executor.update_parameters(
         job_name="domainbed_fair",
         time=options.slurm_time,
         cpus_per_task=options.slurm_cpus,
+        srun_args=[f"--cpus-per-task={options.slurm_cpus}"],  # Slurm 22.05 to 23.02 does not hand it down
         array_parallelism=options.slurm_parallelism,
         additional_parameters={"requeue": True},
         **{name: value for name, value in optional.items() if value},

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,20 +22,22 @@ from domainbed_fair.records.job_folders import Busy
 from domainbed_fair.sweeps.running import reason_of, run_job
 from domainbed_fair.training.jobs import Job
 
+NO_GPU = "-1"
+
 
 @dataclass(frozen=True)
 class Seat:
     """What one worker may use."""
 
     threads: int = 1
-    gpu: str | None = None
+    gpu: str = NO_GPU  # all that it sees of the machine's cards
 
 
 class _Worker:
     def __init__(self, seat: Seat, context: Any) -> None:
         self.seat = seat
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, seat, os.getpid()), daemon=True)
+        self.process = context.Process(target=_serve, args=(theirs, seat), daemon=True)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # libraries' idle threads
             self.process.start()
         theirs.close()
@@ -54,7 +55,8 @@ class _Worker:
             self.process.join()
             code = self.process.exitcode
             cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            reason = f"its worker died ({cause}{', often for lack of memory' * (cause == 'SIGKILL')})"
+            hint = ", often for lack of memory" if cause == "SIGKILL" else ""
+            reason = f"its worker died ({cause}{hint})"
             self.job.folder.fail(reason)
             return reason
 
@@ -65,7 +67,7 @@ class _Worker:
 
 def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]:
     """Run every job, and return the reasons of those that failed, by id."""
-    context = _context(jobs, seats)
+    context = _context(seats)
     queue = collections.deque((job, False) for job in jobs)
     failures: dict[str, str] = {}
     workers: list[_Worker] = []
@@ -81,10 +83,12 @@ def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]
                     if answer is Busy:  # another launch has it; see that it ends once the rest is handed out
                         queue.append((worker.job, True))
                     else:
-                        failures |= {worker.job.id: answer} if isinstance(answer, str) else {}
-                        bar.set_postfix({"failed": len(failures)} if failures else {}, refresh=False)
+                        if isinstance(answer, str):
+                            failures[worker.job.id] = answer
+                            bar.set_postfix(failed=len(failures), refresh=False)
                         bar.update()
-                    if not queue or not worker.process.is_alive():
+                    # A failure can spoil its process: after a CUDA error, every later call fails too.
+                    if not queue or isinstance(answer, str) or not worker.process.is_alive():
                         worker.stop()
                         workers.remove(worker)
                     if queue:
@@ -98,21 +102,19 @@ def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]
     return failures
 
 
-def _context(jobs: Sequence[Job], seats: Sequence[Seat]) -> Any:
+def _context(seats: Sequence[Seat]) -> Any:
     """Forked workers share what is imported and loaded, but CUDA and thread pools do not survive a fork."""
-    on_cpu = devices.resolve_device(jobs[0].args.device).type == "cpu" and not torch.cuda.is_initialized()
-    if sys.platform != "linux" or not on_cpu or any(seat != Seat() for seat in seats):
+    if sys.platform != "linux" or torch.cuda.is_initialized() or any(seat != Seat() for seat in seats):
         return multiprocessing.get_context("spawn")
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a second's worth of modules
     gc.freeze()  # or each worker's collector would walk, and so copy, all of them
     return multiprocessing.get_context("fork")
 
 
-def _serve(connection: Connection, seat: Seat, parent: int) -> None:
+def _serve(connection: Connection, seat: Seat) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-    if seat.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = seat.gpu
+    threading.Thread(target=_leave_with, args=(multiprocessing.parent_process(),), daemon=True).start()
+    os.environ["CUDA_VISIBLE_DEVICES"] = seat.gpu
     torch.set_num_threads(seat.threads)
     devices.keep_freed_memory()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -128,8 +130,7 @@ def _serve(connection: Connection, seat: Seat, parent: int) -> None:
             connection.send(answer)
 
 
-def _leave_with(parent: int) -> None:
+def _leave_with(parent: multiprocessing.process.BaseProcess) -> None:
     """A parent that is killed outright cannot end its workers."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    parent.join()
     os._exit(1)
