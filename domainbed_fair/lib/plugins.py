@@ -1,10 +1,11 @@
-"""Classes from outside the package, named as `file.py:Class` or `package.module:Class`."""
+"""The loader of algorithms, datasets, metrics and launchers: `FILE.py:name` or `package.module:name`."""
 
 import functools
 import importlib
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,27 +29,37 @@ def spec_of(cls: type) -> str | None:
     return f"{cls.__module__ if getattr(module, '__spec__', None) else inspect.getfile(cls)}:{cls.__name__}"
 
 
-def load_object(spec: str) -> Any:
+def load(kind: str, spec: str, wanted: str, accepts: Callable[[Any], bool] = callable) -> Any:
+    """What `spec` names. `kind` and `wanted` are for the error, as in "metric" and "a function"."""
     place, _, name = absolute(spec).rpartition(":")
+    if not (place and name):
+        raise refusal(kind, spec, "write it as FILE.py:name or package.module:name")
     if place.endswith(".py") and not Path(place).is_file():
-        raise UserError(f"there is no file {place}")
+        raise refusal(kind, spec, f"there is no file {place}")
     try:
         module = _run_file(stamp(Path(place))) if place.endswith(".py") else _import(place)
-    except Exception as error:
-        raise UserError(f"{place} could not be loaded: {type(error).__name__}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise refusal(kind, spec, f"it could not be loaded: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
-        own = [
-            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
-        ]
-        raise unknown(f"name in {place}:", name, own)
-    return getattr(module, name)
-
-
-def load_class(spec: str, base: type) -> Any:
-    found = load_object(spec)
-    if not (inspect.isclass(found) and issubclass(found, base)):
-        raise UserError(f"{spec} is not a subclass of {base.__module__}.{base.__name__}")
+        choices = [key for key, value in vars(module).items() if not key.startswith("_") and accepts(value)]
+        raise refusal(kind, spec, str(unknown("name", name, choices)))
+    if not accepts(found := getattr(module, name)):
+        raise refusal(kind, spec, f"it is not {wanted}")
     return found
+
+
+def load_object(spec: str, kind: str = "plug-in") -> Any:
+    return load(kind, spec, "anything", lambda found: True)
+
+
+def load_class(spec: str, base: type, kind: str = "plug-in") -> Any:
+    wanted = f"a subclass of {base.__module__}.{base.__name__}"
+    return load(kind, spec, wanted, lambda found: inspect.isclass(found) and issubclass(found, base))
+
+
+def refusal(kind: str, spec: str, reason: str) -> UserError:
+    """The one form of error for a plug-in that cannot be used."""
+    return UserError(f"cannot use the {kind} {spec}: {' '.join(reason.split())}")
 
 
 def _import(name: str) -> types.ModuleType:

@@ -58,7 +58,14 @@ class Training:
     def run(self, checkpoint: Checkpoint | None = None) -> Generator[Record, None, None]:
         """Yield the record of each checkpoint, going on from the saved state if there is one."""
         with devices.cpu_threads(1 if self.data.is_table else torch.get_num_threads()):
+            started = time.perf_counter()
             self.algorithm.prepare(self.train)
+            if not getattr(self.algorithm, "ITERATIVE", True):
+                self.records = [
+                    self._record(self.steps - 1, {}, (time.perf_counter() - started) / self.steps)
+                ]
+                yield from self.records
+                return
             batches, first = self._batches(), 0
             if checkpoint and (state := checkpoint.load()):
                 first, self.records = state["step"], state["progress"]
