@@ -1,6 +1,9 @@
 """A replayed step runs no Python, so the promises behind it are checked here, with or without a GPU."""
 
 import collections
+import contextlib
+import types
+import warnings
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from domainbed_fair import algorithms, hparams_registry
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.optim import replay
 from domainbed_fair.optim.checkpoints import Checkpoint
-from domainbed_fair.optim.optimization import Counter
+from domainbed_fair.optim.optimization import Counter, Multiplier
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
 REPLAYED = [variant for variant in VARIANTS if algorithms.get_algorithm_class(variant[0]).REPLAYED]
@@ -30,7 +33,7 @@ def short_job(dataset, name, hparams, device, steps=14):
     hparams = hparams | {key: value for key, value in quick.items() if key in known}
     if dataset.name == "images.csv":
         hparams |= {"precision": "float32", "data_augmentation": True}
-    flags = {"task": "domain_adaptation", "device": device, "checkpoint_freq": 7}
+    flags = {"task": "domain_adaptation", "device": device, "checkpoint_freq": 7, "cuda_graphs": True}
     return prepared(dataset, name, steps, flags, **hparams)
 
 
@@ -91,6 +94,83 @@ def test_a_subclass_is_not_replayed_unless_it_says_so():
         pass
 
     assert (algorithms.ERM.REPLAYED, _Plain.REPLAYED, _Promising.REPLAYED) == (True, False, True)
+
+
+def test_graphs_are_used_only_when_asked_for(table):
+    assert not prepared(table, "ERM").data.cuda_graphs
+    assert short_job(table, "ERM", {}, "cpu").data.cuda_graphs
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Stands in for torch.cuda, with a recording that runs the Python and then breaks off."""
+    card = types.SimpleNamespace(attempts=0, random_state="sound")
+    generator = types.SimpleNamespace(
+        clone_state=lambda: card.random_state,
+        graphsafe_set_state=lambda state: setattr(card, "random_state", state),
+    )
+
+    @contextlib.contextmanager
+    def graph(*_, **__):
+        card.attempts, card.random_state = card.attempts + 1, "recording"
+        yield
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    stand_ins = {
+        "graph": graph,
+        "CUDAGraph": object,
+        "default_generators": [generator],
+        "current_device": lambda: 0,
+        "get_sync_debug_mode": lambda: 0,
+        "set_sync_debug_mode": lambda _: None,
+    }
+    for name, value in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(replay, "_recording_stream", lambda _: None)
+    monkeypatch.setattr(replay.Replayer, "_on_recording_stream", contextlib.nullcontext)
+    return card
+
+
+def five_steps(model, step, enabled=True):
+    replayer = replay.Replayer(model, torch.device("cpu"))
+    replayer.enabled = enabled
+    return [float(replayer((), step)["loss"]) for _ in range(5)]
+
+
+@pytest.mark.parametrize("obstacle", ["unfused Adam", "a number as a term", "a wait"])
+def test_what_cannot_be_recorded_takes_plain_steps(card, obstacle):
+    def losses(enabled):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.Adam(model.parameters(), fused=obstacle != "unfused Adam")
+
+        def step():
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2)).square().sum()).backward()
+            optimizer.step()
+            if obstacle == "a wait":
+                warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+            return {"loss": loss.item() if obstacle == "a number as a term" else loss.detach()}
+
+        with warnings.catch_warnings(action="ignore"):
+            return five_steps(model, step, enabled)
+
+    assert losses(enabled=True) == losses(enabled=False) and card.attempts == 0
+
+
+def test_a_recording_that_fails_is_undone_and_the_steps_go_on(card):
+    counter = Counter()
+    model = torch.nn.ModuleList([counter])
+    assert five_steps(model, lambda: {"loss": torch.tensor(counter.next())}) == [0, 1, 2, 3, 4]
+    assert (card.attempts, card.random_state) == (1, "sound")
+
+
+def test_a_term_keeps_the_value_that_its_buffer_had(card):
+    multiplier = Multiplier(0, margin=0, step=1)
+    replayer = replay.Replayer(multiplier, torch.device("cpu"))
+    replayer.enabled = True
+    terms = [replayer(None, lambda: {"weight": multiplier.ascend(torch.ones(()))}) for _ in range(3)]
+    assert [term["weight"] for term in terms] == [0, 1, 2]
 
 
 @pytest.fixture
