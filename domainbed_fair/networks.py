@@ -13,6 +13,7 @@ from domainbed_fair.data.data_info import DataInfo, HParams, with_data
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform
 from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib.hashing import seed_from
 
 LEARNING_RATE = ByKind(
     table=LogUniform(3e-4, 1e-2, default=1e-3),
@@ -36,8 +37,10 @@ def perceptron(*widths: int, dropout: float = 0.0, norm: type[nn.Module] | None 
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths[:-1]):
         layers.append(nn.Linear(inputs, outputs))
-        layers += [norm(outputs)] if norm else []
-        layers += [nn.Dropout(dropout)] if dropout else []
+        if norm:
+            layers.append(norm(outputs))
+        if dropout:
+            layers.append(nn.Dropout(dropout))
         layers.append(nn.ReLU(inplace=True))
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
@@ -153,7 +156,8 @@ class Backbone(nn.Module):
 
     def __init__(self, hparams: HParams) -> None:
         super().__init__()
-        model = _timm_model(backbone_name(hparams), hparams["backbone_weights"], hparams.data.load_pretrained)
+        weights = hparams["backbone_weights"] if hparams.data.load_pretrained else "random"
+        model = _timm_model(backbone_name(hparams), weights, hparams.data.input_shape[1:])
         self.register_buffer("mean", torch.tensor(model.pretrained_cfg["mean"]).view(1, -1, 1, 1))
         self.register_buffer("deviation", torch.tensor(model.pretrained_cfg["std"]).view(1, -1, 1, 1))
         self.n_outputs = model.head_hidden_size
@@ -167,12 +171,13 @@ class Backbone(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.modules():
-            if isinstance(module, nn.BatchNorm2d):
+            if getattr(module, "running_var", None) is not None:  # timm has kinds that PyTorch lacks
                 module.eval()
         return self
 
 
 OWN_BACKBONES = {"small_cnn": small_cnn, "mnist_cnn": mnist_cnn}
+NAMED_WEIGHTS = ("pretrained", "random")  # any other is a file
 TIMM_TAGS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}  # timm's defaults may move
 
 
@@ -181,24 +186,88 @@ def backbone_name(hparams: Mapping[str, Any]) -> str:
 
 
 def check_backbone(hparams: Mapping[str, Any]) -> None:
-    """Refuse a mistyped backbone or a missing weights file before any job starts."""
+    """Refuse a backbone, an image size or a weights file that would not work, before any job starts."""
     name, weights = backbone_name(hparams), hparams["backbone_weights"]
-    if weights not in ("pretrained", "random") and not Path(weights).is_file():
+    if weights not in NAMED_WEIGHTS and not Path(weights).is_file():
         raise UserError(f"backbone_weights must be 'pretrained', 'random' or a file, and {weights!r} is none")
-    if name not in OWN_BACKBONES and name not in TIMM_TAGS:
-        import timm
+    if name in OWN_BACKBONES or (name in TIMM_TAGS and weights in NAMED_WEIGHTS):
+        return
+    _check_timm_name(name, weights)
+    with torch.random.fork_rng([]):
+        _try_timm_model(name, weights, hparams["image_size"])
 
-        if not timm.is_model(name):
-            raise unknown("backbone", name, [*OWN_BACKBONES, *timm.list_models()])
+
+def _check_timm_name(name: str, weights: str) -> None:
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(name):
+        raise unknown("backbone", name, [*OWN_BACKBONES, *timm.list_models()])
+    tagged = timm.list_models(f"{architecture}.*", include_tags=True)
+    if tag and name not in tagged:
+        raise unknown("backbone", name, [architecture, *tagged])
+    if weights == "pretrained" and not timm.is_model_pretrained(name):
+        raise UserError(f"timm has no pretrained {name}; give backbone_weights as 'random' or a file")
 
 
-def _timm_model(name: str, weights: str, load: bool) -> Any:
+@torch.no_grad()
+def _try_timm_model(name: str, weights: str, size: int) -> None:
+    """timm's models object in many ways, some only once they see an image. Nothing is downloaded."""
+    torch.default_generator.manual_seed(seed_from(name))
+    try:
+        blank = _timm_model(name, "random", (size, size)).eval()
+        blank(torch.zeros(1, 3, size, size))
+    except Exception as error:
+        own_size = _timm_settings(name).input_size[-1]
+        raise UserError(
+            f"the backbone {name} cannot take image_size {size}; its own is {own_size}"
+        ) from error
+    if weights in NAMED_WEIGHTS:
+        return
+    mismatch = UserError(
+        f"{weights} does not hold the weights of timm's {name}; check backbone and backbone_weights"
+    )
+    torch.default_generator.manual_seed(seed_from(name))
+    try:
+        loaded = _timm_model(name, weights, (size, size))
+    except Exception as error:
+        raise mismatch from error
+    # timm passes over what the file lacks, which then keeps the same random values.
+    for before, after in zip(blank.parameters(), loaded.parameters(), strict=True):
+        if before.dim() > 1 and before.min() < before.max() and torch.equal(before, after):
+            raise mismatch
+
+
+def _timm_settings(name: str) -> Any:
+    import timm
+
+    return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+
+def _must_be_built_for(name: str, size: Sequence[int]) -> bool:
+    """Most transformers take only the size that they were built for. timm then resamples their weights."""
+    import timm
+
+    settings = _timm_settings(name)
+    if not settings.fixed_input_size or tuple(settings.input_size[1:]) == tuple(size):
+        return False
+    try:
+        with torch.device("meta"):  # shapes alone
+            timm.create_model(name).eval()(torch.zeros(1, 3, *size))
+    except Exception:
+        return True
+    return False
+
+
+def _timm_model(name: str, weights: str, size: Sequence[int]) -> Any:
     import timm  # takes seconds, so only where it is needed
 
-    overlay = {"file": weights} if weights not in ("pretrained", "random") else None
-    pretrained = load and weights != "random"
+    name = TIMM_TAGS.get(name, name)
+    # Left to itself, timm may take a ViT's file for Google's .npz, whatever it is.
+    overlay = None if weights in NAMED_WEIGHTS else {"file": weights, "custom_load": weights.endswith(".npz")}
+    sized = {"img_size": tuple(size)} if _must_be_built_for(name, size) else {}
     return timm.create_model(
-        TIMM_TAGS.get(name, name), pretrained, pretrained_cfg_overlay=overlay, num_classes=0
+        name, weights != "random", pretrained_cfg_overlay=overlay, num_classes=0, **sized
     )
 
 
