@@ -26,7 +26,7 @@ def find(name: str) -> Launcher:
     built_in: dict[str, Launcher] = {"local": local, "multi_gpu": multi_gpu, "slurm": slurm, "dummy": dummy}
     if ":" not in name and (name := pick("launcher", name, [*built_in, *REGISTRY])) in built_in:
         return built_in[name]
-    function = REGISTRY.get(name) or plugins.load_object(name)
+    function = REGISTRY.get(name) or plugins.load("launcher", name, "a function")
 
     def through_commands(jobs: Sequence[Job], options: LaunchOptions) -> dict[str, str]:
         fresh = [job for job in jobs if not job.folder.path.exists()]

@@ -1,5 +1,7 @@
 import hashlib
 import http.server
+import os
+import stat
 import threading
 
 import pooch.core
@@ -63,6 +65,37 @@ def test_a_bad_download_leaves_nothing_and_says_what_to_do(server, tmp_path, dat
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
+def test_a_file_gets_the_umasks_mode(server, tmp_path, umask, mode):
+    server.answers, before = [(200, CONTENT, None)], os.umask(umask)
+    try:
+        assert run("download", "--datasets", "ccMNIST", "--data_dir", tmp_path).code == 0
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE((tmp_path / "MNIST" / "a.gz").stat().st_mode) == mode
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name", "cause"),
+    [("ccMNIST", "MNIST/a.gz", "checksum is wrong"), ("NYSF", "NYSF/sqf-2011-csv.zip", "not a zip file")],
+)
+def test_a_file_that_is_there_is_named_and_never_replaced(server, tmp_path, dataset, name, cause):
+    server.answers, mine = [(200, CONTENT, None)], tmp_path / name
+    mine.parent.mkdir()
+    mine.write_bytes(b"mine")
+    outcome = run("download", "--datasets", dataset, "--data_dir", tmp_path, "--mirror", server.address)
+    assert outcome.code == 1 and f"{mine} is in the way" in outcome.err and cause in outcome.err
+    assert mine.read_bytes() == b"mine" and not server.asked
+
+
+def test_kaggles_copy_of_utkface_is_named_and_will_do(tmp_path):
+    command = "download", "--datasets", "UTKFairFace", "--data_dir", tmp_path
+    assert "jangedoo/utkface-new" in run(*command).err
+    (tmp_path / "UTKFace").mkdir()
+    (tmp_path / "UTKFace" / "archive.zip").touch()
+    assert "UTKFace.tar.gz" not in run(*command).err
+
+
 def test_licensed_files_are_asked_for_by_name(tmp_path):
     outcome = run("download", "--datasets", "UTKFairFace", "--data_dir", tmp_path)
     assert outcome.code == 1 and "UTKFace.tar.gz" in outcome.err and "fairface_label_val.csv" in outcome.err
@@ -71,6 +104,8 @@ def test_licensed_files_are_asked_for_by_name(tmp_path):
 
 def test_yfcc_photos_of_which_some_are_gone(server, tmp_path):
     write_yfcc(tmp_path / "YFCC100M_FDG", 100)
+    tags = tmp_path / "YFCC100M_FDG" / "yfcc100m_autotags.bz2"
+    tags.rename(tags.with_name("yfcc100m_autotags-v1.bz2"))
     server.answers = [(404, b"", None)] * 20 + [(200, jpeg(), None)]
     assert (
         run("download", "--datasets", "YFCC100M-FDG", "--data_dir", tmp_path, "--mirror", server.address).code

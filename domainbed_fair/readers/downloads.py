@@ -1,6 +1,7 @@
 """Fetching the datasets' files, and saying which ones a person has to fetch."""
 
 import logging
+import os
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import pooch
+import pooch.hashes
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.progress import progress
+from domainbed_fair.readers import yfcc
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +28,18 @@ class File:
     source: str  # an address, or for `by_hand` a description
     checksum: str | None = None
     by_hand: bool = False
+    other_forms: tuple[str, ...] = ()  # patterns of what the reader takes in its place
 
 
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _NYPD = "https://www.nyc.gov/assets/nypd/downloads/zip/analysis_and_planning/stop-question-frisk"
 _NIST = "https://raw.githubusercontent.com/usnistgov/SDNist/76b74a1ed2725f35980b786b8f00764117cd9bdb/BenchmarkData/ACSDataExcerpts"
 _PHOTOS = "https://multimedia-commons.s3.us-west-2.amazonaws.com/data/images"
+_DRIVE = "the Google Drive links at https://github.com/joojs/fairface"
 _FAIRFACE = [
-    File(f"FairFace/{name}", "the Google Drive links at https://github.com/joojs/fairface", by_hand=True)
-    for name in ("fairface_label_train.csv", "fairface_label_val.csv", "fairface-img-margin025-trainval.zip")
+    File("FairFace/fairface_label_train.csv", _DRIVE, by_hand=True),
+    File("FairFace/fairface_label_val.csv", _DRIVE, by_hand=True),
+    File("FairFace/fairface-img-margin025-trainval.zip", _DRIVE, by_hand=True, other_forms=("train/*.jpg",)),
 ]
 FILES: dict[str, list[File]] = {
     "Adult": [],
@@ -62,16 +69,22 @@ FILES: dict[str, list[File]] = {
     "UTKFairFace": [
         File(
             "UTKFace/UTKFace.tar.gz",
-            "the aligned crops at https://susanqq.github.io/UTKFace (non-commercial research only)",
+            "the aligned crops at https://susanqq.github.io/UTKFace or, if that link is dead, "
+            "the zip file at https://www.kaggle.com/datasets/jangedoo/utkface-new "
+            "(non-commercial research only)",
             by_hand=True,
+            other_forms=("*.zip", "*.jpg"),
         ),
         *_FAIRFACE,
     ],
     "YFCC100M_FDG": [
         File(
-            f"YFCC100M_FDG/yfcc100m_{name}.bz2", "Yahoo's YFCC100M release, under its agreement", by_hand=True
+            f"YFCC100M_FDG/{name}.bz2",
+            "a copy of Yahoo's YFCC100M release, under its agreement (Yahoo reportedly offers it no more)",
+            by_hand=True,
+            other_forms=tuple(name + ending for ending in yfcc.ENDINGS),
         )
-        for name in ("dataset", "autotags", "places")
+        for name in yfcc.FILES
     ],
 }
 
@@ -79,57 +92,73 @@ FILES: dict[str, list[File]] = {
 def download(dataset: str, data_dir: Path, mirror: str | None = None) -> list[str]:
     """Fetch what is not there yet, and return an instruction for each file that is still missing."""
     pooch.get_logger().setLevel(logging.ERROR)
-    instructions = []
-    for file in FILES[dataset]:
-        target = data_dir / file.path
-        if file.by_hand and not (mirror and not target.exists()):
-            instructions += [f"Get {target.name} from {file.source}, and put it in {target.parent}"] * (
-                not target.exists()
-            )
-        elif problem := fetch(file, data_dir, mirror, show_progress=sys.stderr.isatty()):
-            instructions.append(
-                f"{problem}. Get {target.name} from {file.source}, and put it in {target.parent}"
-            )
-        else:
-            log.info("%s is in place", target)
+    instructions = [
+        instruction for file in FILES[dataset] if (instruction := _provide(file, data_dir, mirror))
+    ]
     if dataset == "YFCC100M_FDG" and not instructions:
         _download_photos(data_dir, mirror)
     return instructions
 
 
-def fetch(
+def _provide(file: File, data_dir: Path, mirror: str | None) -> str | None:
+    """What is left for a person to do, if anything. A file that is there may be theirs, and stays."""
+    target = data_dir / file.path
+    remedy = f"Get {target.name} from {file.source}, and put it in {target.parent}"
+    if os.path.lexists(target):
+        fault = _fault_of(file, target)
+        return fault and f"{target} is in the way: {fault}. Move it, and download again"
+    if file.by_hand and any(any(target.parent.rglob(name)) for name in (target.name, *file.other_forms)):
+        return None
+    if file.by_hand and not mirror:
+        return remedy
+    outputs.check_folder(target.parent)
+    if problem := _fetch(file, data_dir, mirror, show_progress=sys.stderr.isatty()):
+        return f"{problem}. {remedy}"
+    log.info("Fetched %s", target)
+    return None
+
+
+def _fault_of(file: File, path: Path) -> str | None:
+    if not path.is_file() or not path.stat().st_size:
+        return "it is empty, or not a file"
+    if not pooch.hashes.hash_matches(path, file.checksum):
+        return "its checksum is wrong"
+    if file.path.endswith(".zip") and not zipfile.is_zipfile(path):
+        return "it is not a zip file"
+    return None
+
+
+def _fetch(
     file: File, data_dir: Path, mirror: str | None, show_progress: bool = False, retries: int = RETRIES
 ) -> str | None:
     """What went wrong, if anything. A file appears under its name only once it is whole and checked."""
     address = f"{mirror.rstrip('/')}/{file.path}" if mirror else file.source
 
     def checked_download(url: str, scratch: str, owner: Any) -> None:
+        Path(scratch).unlink()  # pooch made it for its owner alone; a new one gets the umask's mode
         pooch.HTTPDownloader(progressbar=show_progress, timeout=60, chunk_size=1 << 16)(url, scratch, owner)
-        if file.path.endswith(".zip") and not zipfile.is_zipfile(scratch):
-            raise ValueError("what came is not a zip file")
+        if fault := _fault_of(file, Path(scratch)):
+            raise ValueError(fault)
 
-    store = pooch.Pooch(
-        data_dir, "", {file.path: file.checksum}, {file.path: address}, retry_if_failed=retries
-    )
+    # Given no checksum, pooch replaces no file.
+    store = pooch.Pooch(data_dir, "", {file.path: None}, {file.path: address}, retry_if_failed=retries)
     try:
         store.fetch(file.path, downloader=checked_download)
     except (OSError, ValueError) as error:
-        return f"{address} failed: {'its checksum is wrong' if 'hash of' in str(error) else error}"
+        return f"{address} failed: {error}"
     return None
 
 
 def _download_photos(data_dir: Path, mirror: str | None) -> None:
     """Some photos have left the collection since 2014; the loader counts those as missing."""
-    from domainbed_fair.readers.yfcc import sample_photos
-
-    hashes = [photo.hash for photo in sample_photos(data_dir / "YFCC100M_FDG") if photo.hash.isalnum()]
+    hashes = [photo.hash for photo in yfcc.sample_photos(data_dir / "YFCC100M_FDG") if photo.hash.isalnum()]
     files = [
         File(f"YFCC100M_FDG/images/{name}.jpg", f"{_PHOTOS}/{name[:3]}/{name[3:6]}/{name}.jpg")
         for name in hashes
     ]
     (data_dir / "YFCC100M_FDG" / "images").mkdir(exist_ok=True)
     with ThreadPoolExecutor(16) as threads:
-        outcomes = threads.map(lambda file: fetch(file, data_dir, mirror, retries=1), files)
+        outcomes = threads.map(lambda file: _fetch(file, data_dir, mirror, retries=1), files)
         problems = [problem for problem in progress(outcomes, "Photos", total=len(files)) if problem]
     if len(problems) == len(files):
         raise UserError(

@@ -10,12 +10,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 import numpy as np
 import orjson
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.cache import cached
@@ -24,7 +24,10 @@ from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.hashing import digest, file_digest
 from domainbed_fair.lib.progress import progress
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff")
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+DECODING = 2  # raise it whenever a file would give other pixels, so that the cache is not used
+NEAR_WHITE, NEAR_BLACK = 224, 16  # of 255
 
 
 class Source(NamedTuple):
@@ -35,22 +38,27 @@ class Source(NamedTuple):
 
     @property
     def parts(self) -> list[str]:
-        return self.member.split("/") if self.member else list(self.path.parts)
+        return self.member.replace("\\", "/").split("/") if self.member else list(self.path.parts)
 
     def __str__(self) -> str:
         return f"{self.path}/{self.member}" if self.member else str(self.path)
 
 
+def is_hidden(relative: PurePath) -> bool:
+    """Whether it is, or lies in, something that programs leave beside a person's files."""
+    return any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in relative.parts)
+
+
 def find_images(folder: Path) -> Iterator[Source]:
     """Every image beneath the folder: loose, zipped, or in a tar file (which is unpacked into the cache)."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        folders.sort()
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+        folders[:] = sorted(name for name in folders if not is_hidden(PurePath(name)))
+        for path in (Path(parent, name) for name in sorted(names) if not is_hidden(PurePath(name))):
             if path.suffix.lower() in SUFFIXES:
                 yield Source(path)
             elif path.suffix.lower() == ".zip":
                 yield from _zipped_images(path)
-            elif path.name.lower().endswith((".tar", ".tar.gz", ".tgz")):
+            elif path.name.lower().endswith(TAR_SUFFIXES):
                 yield from _zipped_images(_as_zip(path))
 
 
@@ -59,17 +67,21 @@ def attach(samples: Samples, sources: Sequence[Source | None], size: int) -> Sam
     rows = np.flatnonzero([source is not None for source in sources])
     present = [source for source in sources if source]
     stamps = {path: stamp(path) for path in {source.path for source in present}}
-    key = digest(size, [(stamps[source.path], source.member) for source in present])
+    key = digest(DECODING, size, [(stamps[source.path], source.member) for source in present])
     entry = cached("images", key, lambda folder: _decode_into(folder, present, size))
     account = orjson.loads((entry / "account.json").read_bytes())
     rows = np.delete(rows, account["corrupt"])
     counts = np.bincount(samples.domain[rows], minlength=len(samples.domains))
-    if not counts.all():
-        raise UserError(f"no readable image was found for domain {samples.domains[counts.argmin()]!r}")
     notes = [f"Skipped the corrupt image {present[position]}" for position in account["corrupt"]]
-    caveat = f"{len(rows):,} of {len(sources):,} rows had images" + (
-        f"; {len(notes):,} corrupt" if notes else ""
-    )
+    if not counts.all():
+        example = f"; {present[account['corrupt'][0]]} is corrupt or of an unknown kind" if notes else ""
+        raise UserError(
+            f"no readable image was found for domain {samples.domains[counts.argmin()]!r}{example}"
+        )
+    caveats = samples.caveats
+    if len(rows) < len(sources):
+        corrupt = f"; {len(notes):,} corrupt" if notes else ""
+        caveats = (*caveats, f"{len(rows):,} of {len(sources):,} rows had images{corrupt}")
     return dataclasses.replace(
         samples,
         x=np.memmap(entry / "pixels.u8", np.uint8, "r", shape=(len(rows), size, size, 3)),
@@ -78,7 +90,7 @@ def attach(samples: Samples, sources: Sequence[Source | None], size: int) -> Sam
         domain=samples.domain[rows],
         x_digest=account["digest"],
         understood=(*samples.understood, *notes),
-        caveats=(caveat,) if len(rows) < len(sources) else (),
+        caveats=caveats,
     )
 
 
@@ -94,8 +106,10 @@ def decode(sources: Sequence[Source], size: int) -> Iterator[np.ndarray | None]:
                 file = io.BytesIO(archives[source.path].read(source.member)) if source.member else source.path
                 with Image.open(file) as image:
                     image.draft("RGB", (size, size))
-                    upright = _as_rgb(ImageOps.exif_transpose(image))
-                    return np.asarray(upright.resize((size, size), Image.Resampling.BILINEAR))
+                    ImageOps.exif_transpose(image, in_place=True)
+                    return np.asarray(_as_rgb(image).resize((size, size), Image.Resampling.BILINEAR))
+            except UserError as error:
+                raise UserError(f"{source} {error}; save it with 8 bits, or as floats from 0 to 1") from error
             except (
                 OSError,
                 ValueError,
@@ -113,9 +127,35 @@ def decode(sources: Sequence[Source], size: int) -> Iterator[np.ndarray | None]:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # `convert` would clip these to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image.convert("RGB")
+    """What a viewer shows. `convert` alone clips deep images, and shows what transparency hides."""
+    if image.mode.startswith(("I", "F")):
+        image = _as_bytes(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image.convert("RGBA")
+    shown = Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer)
+    if np.asarray(shown).min() >= NEAR_WHITE and layer.getbbox():  # white ink would vanish
+        shown = Image.alpha_composite(Image.new("RGBA", layer.size, "black"), layer)
+    return shown.convert("RGB")
+
+
+def _as_bytes(image: Image.Image) -> Image.Image:
+    """Grey of over 8 bits. No image is stretched to its own range, as brightness may tell images apart."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    low, high = values.min(), values.max()
+    if image.mode.startswith("I;16"):
+        (bits,) = tags.get(ExifTags.Base.BitsPerSample, (16,))
+        grey = values >> (bits - 8)
+        if high and not grey.any():
+            raise UserError(f"has {bits} bits but no value above {high}, so it would be all black")
+    elif low >= 0 and high <= 1:
+        grey = np.rint(255 * values)
+    elif low >= 0 and high <= 255 and (high >= NEAR_BLACK or not (values % 1).any()):
+        grey = np.rint(values)
+    else:
+        raise UserError(f"has values from {low:g} to {high:g}, which do not say what is black and what white")
+    zero_is_white = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
+    return Image.fromarray((255 - grey if zero_is_white else grey).astype(np.uint8))
 
 
 def _decode_into(folder: Path, sources: Sequence[Source], size: int) -> None:
@@ -133,10 +173,14 @@ def _decode_into(folder: Path, sources: Sequence[Source], size: int) -> None:
 def _zipped_images(path: Path) -> list[Source]:
     try:
         with zipfile.ZipFile(path) as archive:
-            names = sorted(name for name in archive.namelist() if not Path(name).name.startswith("."))
+            sources = [Source(path, name) for name in sorted(archive.namelist())]
     except zipfile.BadZipFile as error:
         raise UserError(f"{path} is damaged or only partly downloaded") from error
-    return [Source(path, name) for name in names if name.lower().endswith(SUFFIXES)]
+    return [
+        source
+        for source in sources
+        if source.member.lower().endswith(SUFFIXES) and not is_hidden(PurePath(*source.parts))
+    ]
 
 
 def _as_zip(tar_path: Path) -> Path:

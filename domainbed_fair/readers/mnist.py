@@ -13,11 +13,15 @@ from domainbed_fair.lib.errors import UserError
 from domainbed_fair.readers.locations import require
 
 FLIP_CHANCES = {"R": 0.1, "G": 0.3, "B": 0.465}  # z is y, flipped this often
+GZIP_START = b"\x1f\x8b"
+IDX_OF_BYTES = b"\0\0\x08"  # then the number of dimensions
 
 
 def read_ccmnist(folder: Path, size: int) -> Samples:
-    ink = np.concatenate([_read_idx(folder, f"{part}-images-idx3-ubyte") for part in ("train", "t10k")])
-    digits = np.concatenate([_read_idx(folder, f"{part}-labels-idx1-ubyte") for part in ("train", "t10k")])
+    if not folder.exists() and any(folder.parent.glob("*")):  # MNIST/ without its raw/
+        folder = folder.parent
+    parts = [_read_part(folder, part) for part in ("train", "t10k")]
+    ink, digits = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     order = np.random.RandomState(0).permutation(len(digits))  # NumPy promises never to change this stream
     ink, y = ink[order], (digits[order] >= 5).astype(np.int64)
     domain = np.arange(len(y)) * 3 // len(y)
@@ -36,11 +40,24 @@ def read_ccmnist(folder: Path, size: int) -> Samples:
     return Samples(x, y, z, domain, ("0-4", "5-9"), ("black", "white"), tuple(FLIP_CHANCES))
 
 
-def _read_idx(folder: Path, name: str) -> np.ndarray:
-    path = require(folder, f"{name}.gz", "ccMNIST", name)
+def _read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    ink, digits = _read_idx(folder, f"{part}-images", 3), _read_idx(folder, f"{part}-labels", 1)
+    if len(ink) != len(digits):
+        raise UserError(f"MNIST's {part} files hold {len(ink):,} images but {len(digits):,} labels")
+    return ink, digits
+
+
+def _read_idx(folder: Path, stem: str, dimensions: int) -> np.ndarray:
+    """Browsers unpack a file and keep its name, and some programs turn the second hyphen into a dot."""
+    kind = f"idx{dimensions}-ubyte"
+    path = require(folder, f"{stem}-{kind}.gz", "ccMNIST", f"{stem}[-.]{kind}", f"{stem}.{kind}.gz")
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+        content = path.read_bytes()
+        while content.startswith(GZIP_START):
+            content = gzip.decompress(content)
+        if content[:4] != IDX_OF_BYTES + bytes([dimensions]):
+            raise ValueError("not an IDX file of this kind")
+        shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path} is damaged or only partly downloaded") from error

@@ -1,11 +1,14 @@
 """YFCC100M-FDG: a seeded sample of Yahoo's 100 million photos, drawn in one pass and bounded memory."""
 
 import bz2
+import codecs
+import gzip
 import heapq
 import urllib.parse
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -21,6 +24,8 @@ from domainbed_fair.readers import images
 from domainbed_fair.readers.locations import missing, require
 
 FILES = ("yfcc100m_dataset", "yfcc100m_autotags", "yfcc100m_places")
+ENDINGS = [version + kind for version in ("", "-v1") for kind in (".bz2", "", ".gz", ".txt", ".tsv", ".csv")]
+FIELDS = 25
 PERIODS = {"to-1999": (1826, 1999), "2000-2009": (2000, 2009), "2010-2014": (2010, 2014)}
 PHOTOS_A_PERIOD = 30_000
 _NORTH_AMERICA = """
@@ -43,7 +48,9 @@ class Photo(NamedTuple):
 
 def sample_photos(folder: Path, per_period: int = PHOTOS_A_PERIOD) -> list[Photo]:
     """Of each period's usable photos, those whose ids hash lowest. The pass takes hours, so it is cached."""
-    paths = [require(folder, f"{name}.bz2", "YFCC100M_FDG", name) for name in FILES]
+    paths = [
+        require(folder, f"{name}.bz2", "YFCC100M_FDG", *(name + end for end in ENDINGS)) for name in FILES
+    ]
 
     def build(entry: Path) -> None:
         (entry / "sample.json").write_bytes(
@@ -90,19 +97,28 @@ def _lines_in_step(paths: list[Path]) -> Iterator[tuple[list[bytes], bytes, byte
         for number, lines in enumerate(zip(*map(_lines, paths), strict=True), 1):
             fields = lines[0].split(b"\t")
             (tag_id, _, tags), (place_id, _, places) = (line.partition(b"\t") for line in lines[1:])
-            if len(fields) != 25 or not fields[1] == tag_id == place_id:
+            if len(fields) != FIELDS:
+                raise ValueError(f"line {number} of {paths[0].name} lacks its {FIELDS} fields between tabs")
+            if not fields[1] == tag_id == place_id:
                 raise ValueError(f"line {number} does not describe the same photo in all three")
             yield fields, tags, places
-    except (ValueError, OSError, EOFError) as error:
+    except (ValueError, OSError, EOFError, zlib.error) as error:
         raise UserError(
             f"the YFCC100M files in {paths[0].parent} are damaged or out of step: {error}"
         ) from error
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    with bz2.open(path) if path.suffix == ".bz2" else path.open("rb") as file:
+    """By its first bytes and not its name, as browsers unpack a file and keep the name."""
+    with path.open("rb") as stored:
+        openers: dict[bytes, Any] = {b"BZ": bz2.open, b"\x1f\x8b": gzip.open}
+        opener = openers.get(stored.peek(2)[:2])
+        file = opener(stored) if opener else stored
+        if file.peek(3).startswith(codecs.BOM_UTF8):
+            file.read(3)
         for line in file:
-            yield line.rstrip(b"\r\n")
+            if line := line.rstrip(b"\r\n"):
+                yield line
 
 
 def _is_outdoor(tags: bytes) -> bool | None:

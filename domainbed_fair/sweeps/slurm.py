@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import submitit
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LaunchOptions
 from domainbed_fair.lib.progress import progress
@@ -39,6 +40,7 @@ def run_on_slurm(jobs: Sequence[Job], options: LaunchOptions, run: Launcher) -> 
     if not shutil.which("sbatch"):
         raise UserError("sbatch is not on the PATH, so this is no Slurm cluster")
     logs = jobs[0].folder.path.parent / ".slurm"
+    outputs.check_folder(logs)
     executor = submitit.SlurmExecutor(logs, max_num_timeout=100)
     least_gpus = 1 if jobs[0].args.device.startswith("cuda") else 0
     optional = {
