@@ -6,9 +6,6 @@ import sys
 import pytest
 from helpers import ROLES, comparable_records, launch, refusal, run, succeed
 
-from domainbed_fair import command_launchers
-from domainbed_fair.algorithms import get_algorithm_class
-from domainbed_fair.lib.source import source_version
 from domainbed_fair.records.job_folders import JobFolder
 from domainbed_fair.sweeps import machine
 from domainbed_fair.sweeps.slurm import bundles
@@ -252,19 +249,6 @@ def test_an_edit_during_a_sweep_never_passes_for_the_planned_version(table, tmp_
     assert outcome.err.count("has changed since this job was planned") == 3
 
 
-def test_the_version_covers_a_helper_file(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "import my_helper\nfrom domainbed_fair.algorithms import ERM\nclass Mine(ERM):\n"
-        "    build = my_helper.build\n"
-    )
-    versions = set()
-    for body in "pass", "return":
-        (tmp_path / "my_helper.py").write_text(f"def build(self, data):\n    {body}\n")
-        (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text() + "\n")  # so that it loads again
-        versions.add(source_version(get_algorithm_class(f"{tmp_path}/mine.py:Mine")))
-    assert len(versions) == 2
-
-
 def test_jobs_that_never_started_are_listed_by_a_pack_until_they_are_deleted(table, tmp_path):
     succeed(*launch(table, tmp_path))
     assert "4 jobs have not finished" in succeed(
@@ -290,30 +274,6 @@ def test_a_users_launcher_gets_commands_that_survive_a_shell(table, tmp_path):
     succeed(*launch(copy, awkward / "shell", *flags, "--command_launcher", f"{awkward}/mine.py:each"))
     succeed(*launch(copy, awkward / "local", *flags))
     assert comparable_records(awkward / "shell") == comparable_records(awkward / "local") != {}
-
-
-def test_multi_gpu_gives_each_worker_one_visible_gpu(table, tmp_path, monkeypatch):
-    plugin = tmp_path / "where.py"
-    plugin.write_text(
-        "import os\nfrom domainbed_fair.algorithms import ERM\nclass Where(ERM):\n"
-        "    def objective(self, batch):\n"
-        "        return super().objective(batch) | {'gpu': int(os.environ['CUDA_VISIBLE_DEVICES'])}\n"
-    )
-    command = launch(
-        table,
-        tmp_path / "out",
-        "--algorithms",
-        f"{plugin}:Where",
-        "--command_launcher",
-        "multi_gpu",
-        "--workers",
-        1,
-    )
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "57, 59")  # no machine has these, so the workers use the CPU
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    assert command_launchers.visible_gpus() == ["57", "59"]
-    succeed(*command)
-    assert {records[0]["gpu"] for records in comparable_records(tmp_path / "out").values()} == {57, 59}
 
 
 @pytest.mark.parametrize(

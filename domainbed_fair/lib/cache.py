@@ -6,6 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
+from domainbed_fair.lib import locks
 from domainbed_fair.lib.files import remove_scratch_files, write_atomically
 from domainbed_fair.lib.hashing import digest, file_digest
 
@@ -20,12 +21,10 @@ def cached(section: str, key: str, build: Callable[[Path], None]) -> Path:
     One process builds while the others wait. `build` finds whatever an interrupted build left in the
     folder, so it can resume.
     """
-    from filelock import FileLock
-
     entry = cache_root() / section / key
     entry.mkdir(parents=True, exist_ok=True)
     seal = entry / ".checksum"
-    with FileLock(entry / ".lock"):
+    with locks.holding(entry / ".lock"):
         if not (seal.exists() and seal.read_bytes() == _checksum(entry)):
             seal.unlink(missing_ok=True)
             remove_scratch_files(entry)

@@ -1,10 +1,11 @@
-"""Writes that a kill cannot tear."""
+"""Writes that a kill cannot tear, and paths that tell nothing of a machine."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -36,3 +37,21 @@ def stamp(path: Path) -> tuple[str, int, int]:
     """Changes whenever the file does."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def names_only(value: Any) -> Any:
+    """A JSON value with each absolute path, of any system, cut to its name. `FILE.py:name` keeps its end."""
+    if isinstance(value, dict):
+        return {key: names_only(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [names_only(entry) for entry in value]
+    if isinstance(value, str) and PureWindowsPath(value).root:
+        return re.split(r"[/\\]", value.rstrip("/\\"))[-1]
+    return value
+
+
+def without_folders(message: str) -> str:
+    """The same for the paths within a sentence."""
+    return re.sub(
+        r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\]+(?=\S)(?:[^/\\:;\n]*[^/\\:;\s][/\\]+)+""", "", message
+    )

@@ -21,6 +21,8 @@ from domainbed_fair.lib.hashing import digest, file_digest
 
 MAKER = "domainbed_fair"
 HEAD_BYTES = 1 << 16
+# A grid of sample pictures is known by its layout, in pixels, and its colour.
+GRID_STEP, GRID_GAP, GRID_HEADING, GRID_GROUND = 88, 4, 18, (200, 200, 200)
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,23 @@ class Kind:
             return False
 
 
+def is_empty(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return path.is_file() and not path.stat().st_size
+    return False
+
+
+def is_among(path: Path, others: Iterable[str | Path]) -> bool:
+    """Under any name, and through any link."""
+    for other in others if path.exists() else ():
+        with contextlib.suppress(OSError):
+            if path.samefile(other):
+                return True
+    return False
+
+
 def may_replace(path: Path, kind: Kind) -> bool:
-    return not path.exists() or (path.is_file() and not path.stat().st_size) or kind.wrote(path)
+    return is_empty(path) or kind.wrote(path) or not path.exists()
 
 
 def check(path: str | Path, kind: Kind, inputs: Iterable[str | Path] = ()) -> None:
@@ -46,7 +63,7 @@ def check(path: str | Path, kind: Kind, inputs: Iterable[str | Path] = ()) -> No
     path = Path(path)
     if path.is_dir():
         raise UserError(f"{path} is a folder; name a file for the {kind.name}")
-    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
+    if is_among(path, inputs):
         raise UserError(f"writing {path} would overwrite an input; choose another name")
     if not may_replace(path, kind):
         raise UserError(
@@ -142,6 +159,16 @@ def _is_figure(path: Path) -> bool:
     return b"Matplotlib" in content and any(b'name="generator"' not in head(file) for file in earlier_reports)
 
 
+def _is_sample_grid(path: Path) -> bool:
+    from PIL import Image
+
+    with Image.open(path) as page:
+        whole_cells = page.width % GRID_STEP == GRID_GAP and page.height % GRID_STEP == GRID_HEADING
+        return whole_cells and page.getpixel((0, 0)) == GRID_GROUND
+
+
+SAMPLE_ROWS = csv_kind("sample rows", lambda header, _: header[:3] == ["row", "version", "group"])
+SAMPLE_PICTURES = Kind("sample pictures", _is_sample_grid)
 MODEL = Kind("model", _is_model)
 FIGURE = Kind("figure", _is_figure)
 REPORT = starting_with(

@@ -1,15 +1,23 @@
 """The sweeps beneath a folder, each with its finished jobs and those that are left out."""
 
+import logging
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.files import without_folders, write_atomically
 from domainbed_fair.records import job_folders
-from domainbed_fair.records.packs import read_pack, write_pack
+from domainbed_fair.records.packs import read_pack, shared_id, write_pack
 from domainbed_fair.records.runs import Run, read_records
-from domainbed_fair.records.sweep_plan import PACK, PLAN, Plan, describe_job
+from domainbed_fair.records.sweep_plan import PACK, PLAN, PLAN_KIND, Plan, describe_job
+
+log = logging.getLogger(__name__)
+
+NAMING_ARGS = "dataset", "algorithm", "metric", "hparams"
 
 
 @dataclass
@@ -20,6 +28,11 @@ class Sweep:
     runs: list[Run]
     left_out: list[str]  # each job that is not among the runs, and why
     plan: Plan
+    place: Path = Path()  # the folder, or the pack, that it was read from
+
+    @property
+    def folder(self) -> Path:
+        return self.place.parent if self.place.is_file() else self.place
 
 
 def find_sweeps(input_dir: str | Path) -> list[Sweep]:
@@ -29,11 +42,11 @@ def find_sweeps(input_dir: str | Path) -> list[Sweep]:
         raise UserError(f"there is no folder {root}")
     if root.is_file():
         plan, runs = read_pack(root)
-        return [_read_jobs(Sweep(root.resolve().parent.name, runs, [], plan), [])]
+        return [_read_jobs(Sweep(root.resolve().parent.name, runs, [], plan, root), [])]
     sweeps = [read_sweep(folder, name) for folder, name in _sweep_folders(root, root.resolve().name)]
     sweeps.sort(key=lambda sweep: sweep.plan.launched)  # so that a terminal ends on the latest
     if (root / job_folders.RESULTS).exists():
-        sweeps.insert(0, _read_jobs(Sweep(root.resolve().name, [], [], Plan()), [root]))
+        sweeps.insert(0, _read_jobs(Sweep(root.resolve().name, [], [], Plan(), root), [root]))
     if not sweeps:
         raise UserError(f"there are no records beneath {root}; run `domainbed-fair sweep launch` first")
     return sweeps
@@ -41,37 +54,83 @@ def find_sweeps(input_dir: str | Path) -> list[Sweep]:
 
 def read_sweep(folder: Path, name: str) -> Sweep:
     packed_plan, runs = read_pack(folder / PACK) if (folder / PACK).exists() else (Plan(), [])
-    plan = Plan.read(folder) if (folder / PLAN).exists() else packed_plan
-    return _read_jobs(Sweep(name, runs, [], plan), [path for path in _subfolders(folder) if _is_job(path)])
+    plan = Plan.read(folder) if PLAN_KIND.wrote(folder / PLAN) else packed_plan
+    jobs = [path for path in _subfolders(folder) if _is_job(path)]
+    return _read_jobs(Sweep(name, runs, [], plan, folder), jobs)
 
 
-def pack_sweep(folder: Path) -> tuple[Path, int]:
+def inputs_of(sweeps: Iterable[Sweep]) -> Iterator[Path]:
+    """Every file that the sweeps rest on. A pack knows its table and plug-ins only by name."""
+    for sweep in sweeps:
+        yield from (sweep.place, sweep.folder / PACK, sweep.folder / PLAN)
+        settings = {str([run.args.get(name) for name in NAMING_ARGS]): run for run in sweep.runs}
+        for file in {file for run in settings.values() for file in named_files(run.args, run.overrides)}:
+            yield from places_of(file, sweep)
+        for run in sweep.runs:
+            if run.folder:
+                yield from (run.folder / job_folders.RESULTS, run.folder / job_folders.LAST_MODEL)
+                yield from run.folder.glob("model_step*")
+
+
+def named_files(args: Mapping[str, Any], hparams: Mapping[str, Any]) -> list[Path]:
+    """Whatever in a job's settings may be the path of a file that it reads."""
+    values = [args.get("dataset"), args.get("algorithm"), *(args.get("metric") or ()), *hparams.values()]
+    texts = (value for value in values if isinstance(value, str) and value)
+    return [Path(text.rpartition(":")[0] if ".py:" in text else text) for text in texts]
+
+
+def places_of(file: Path, sweep: Sweep) -> list[Path]:
+    """Where a file that a record names may lie now, the likeliest first."""
+    nearby = [sweep.folder / file.name, Path(file.name)]
+    return [file, *nearby] if len(file.parts) > 1 else nearby
+
+
+def pack_sweep(folder: Path, samples: bool = False) -> tuple[Path, int]:
     """Put the sweep's finished jobs, and those packed before, into one file in its folder."""
     sweep = read_sweep(folder, folder.name) if folder.is_dir() else None
     if not sweep or not sweep.runs:
         raise UserError(f"there is no finished job in {folder}")
-    write_pack(folder / PACK, sweep.plan, sweep.runs)
+    if not samples:
+        _set_samples_aside(sweep)
+    write_pack(folder / PACK, sweep.plan, sweep.runs, samples)
     return folder / PACK, len(sweep.runs)
 
 
+def _set_samples_aside(sweep: Sweep) -> None:
+    """Those that exist only in the earlier pack."""
+    aside = sweep.folder / f"earlier-samples-{time.time_ns()}"
+    for run in (run for run in sweep.runs if run.packed_samples):
+        if not (run.folder and job_folders.JobFolder(run.folder).samples()):
+            for name, content in run.samples().items():
+                write_atomically(aside / f"{shared_id(run.id)}-{Path(name).name}", content)
+    if aside.exists():
+        log.info(
+            "The earlier pack held sample rows or images. They are now in %s, and not in the pack.", aside
+        )
+
+
 def _read_jobs(sweep: Sweep, folders: list[Path]) -> Sweep:
-    runs, begun = {run.id: run for run in sweep.runs}, set()
+    runs, begun = {shared_id(run.id): run for run in sweep.runs}, set()
     for path in folders:
         folder = job_folders.JobFolder(path)
         try:
-            if not folder.is_done:
+            # Other programs' jobs may mark their end with an empty file.
+            if not folder.is_done and (folder.description or not (path / job_folders.DONE).exists()):
                 raise ValueError(f"failed: {folder.failure}" if folder.failure else "not finished")
             records = read_records(path / job_folders.RESULTS)
             if not records:
                 raise ValueError("it has no whole record")
             run = Run.from_records(records, path)
-            runs[run.id] = run
+            if packed := runs.get(shared_id(run.id)):
+                run.packed_samples = packed.packed_samples
+            runs[shared_id(run.id)] = run
         except UserError:
             raise
         except (OSError, ValueError, LookupError, StopIteration, TypeError) as error:
             begun.add(path.name)
             title = f"{describe_job(folder.description)} in " if folder.description else ""
-            sweep.left_out.append(f"{title}{path.name}: {error or 'these are not records'}")
+            reason = without_folders(str(error)) or "these are not records"
+            sweep.left_out.append(f"{title}{path.name}: {reason}")
     waiting = (job for name, job in sweep.plan.jobs.items() if name not in begun and job["id"] not in runs)
     sweep.left_out += [f"{describe_job(job)}: not started" for job in waiting]
     sweep.runs = sorted(runs.values(), key=lambda run: (run.algorithm, run.id))
@@ -81,7 +140,7 @@ def _read_jobs(sweep: Sweep, folders: list[Path]) -> Sweep:
 def _sweep_folders(folder: Path, name: str, prefix: str = "") -> Iterator[tuple[Path, str]]:
     subfolders = _subfolders(folder)
     others = [path for path in subfolders if not _is_job(path)]
-    if len(others) < len(subfolders) or (folder / PACK).exists() or (folder / PLAN).exists():
+    if len(others) < len(subfolders) or (folder / PACK).exists() or PLAN_KIND.wrote(folder / PLAN):
         yield folder, name
     for path in others:
         if path.resolve() not in (folder.resolve(), *folder.resolve().parents):
@@ -97,4 +156,4 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _is_job(folder: Path) -> bool:
-    return (folder / job_folders.RESULTS).exists() or (folder / job_folders.DESCRIPTION).exists()
+    return (folder / job_folders.RESULTS).exists() or bool(job_folders.JobFolder(folder).description)

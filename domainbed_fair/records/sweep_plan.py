@@ -2,8 +2,8 @@
 
 import contextlib
 import lzma
-import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +11,15 @@ from typing import Any
 
 import orjson
 
+from domainbed_fair.lib import locks, outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import write_atomically
-from domainbed_fair.records.job_folders import DONE, LOG, JobFolder
+from domainbed_fair.records.job_folders import LOG, JobFolder, finished_at
 
-PLAN, PACK = "plan.json", "packed.jsonl.xz"
+PLAN, PLAN_LOCK, PACK = "plan.json", ".plan.lock", "packed.jsonl.xz"
+PLAN_KIND = outputs.starting_with(
+    "plan", rb'\{\s*"jobs":\s*\{\s*(\},\s*"versions":|"[^"]+-[0-9a-f]{16}":\s*\{\s*"id":)'
+)
 
 
 @dataclass
@@ -28,18 +32,23 @@ class Plan:
     @classmethod
     def read(cls, folder: Path) -> "Plan":
         """The next launch writes a missing or damaged plan again."""
-        try:
-            return cls(**orjson.loads((folder / PLAN).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            return cls()
+        if PLAN_KIND.wrote(folder / PLAN):
+            with contextlib.suppress(ValueError, TypeError):
+                return cls(**orjson.loads((folder / PLAN).read_bytes()))
+        return cls()
+
+    @staticmethod
+    def check(folder: Path) -> None:
+        outputs.check(folder / PLAN, PLAN_KIND)
+        if not (folder / PLAN).exists():
+            outputs.check(folder / PLAN_LOCK, outputs.Kind("lock", outputs.is_empty))
 
     @classmethod
     @contextlib.contextmanager
     def editing(cls, folder: Path) -> Iterator["Plan"]:
-        import filelock  # slow to import, and reading a plan never needs it
-
+        cls.check(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / ".plan.lock"):
+        with locks.holding(folder / PLAN_LOCK):
             plan = cls.read(folder)
             yield plan
             write_atomically(folder / PLAN, orjson.dumps(plan))
@@ -77,30 +86,42 @@ def describe_job(job: dict[str, Any]) -> str:
     )
 
 
-def packed_ids(folder: Path) -> set[str]:
-    if not (folder / PACK).exists():
-        return set()
+def damaged_pack(path: Path) -> UserError:
+    return UserError(
+        f"{path} is damaged, or is not a whole pack; restore it, or move it away to run its jobs again"
+    )
+
+
+def pack_parts(path: Path) -> tuple[dict[str, Any], bytes, bytes]:
+    """A whole pack's heading, and its jobs' lines: unpacked if it is of one stream, or else compressed."""
+    stream = lzma.LZMADecompressor()
     try:
-        with lzma.open(folder / PACK) as file:
-            return set(orjson.loads(file.readline())["jobs"])
-    except (lzma.LZMAError, EOFError, ValueError) as error:
-        raise UserError(f"{folder / PACK} is not a whole pack: {error}") from error
+        first, _, lines = stream.decompress(path.read_bytes()).partition(b"\n")
+        heading = orjson.loads(first)
+        # The checksum of no bytes is 0.
+        if stream.eof and "jobs" in heading and heading.get("crc32", 0) == zlib.crc32(stream.unused_data):
+            return heading, lines, stream.unused_data
+    except (lzma.LZMAError, ValueError, TypeError, AttributeError) as error:
+        raise damaged_pack(path) from error
+    raise damaged_pack(path)
+
+
+def packed_ids(folder: Path) -> set[str]:
+    return set(pack_parts(folder / PACK)[0]["jobs"]) if (folder / PACK).exists() else set()
 
 
 def status_of(folder: Path) -> Status:
     plan, packed = Plan.read(folder), packed_ids(folder)
     if not plan.jobs and not packed:
         raise UserError(f"no sweep was launched in {folder}")
-    status, begun, finish_times = (
-        Status(done=0 if plan.jobs else len(packed)),
-        {path.name for path in folder.iterdir()},
-        [],
-    )
+    status = Status(done=0 if plan.jobs else len(packed))
+    begun, finish_times = {path.name for path in folder.iterdir()}, []
     for name, job in plan.jobs.items():
-        finished = _modified(f"{folder}/{name}/{DONE}") if name in begun else None
+        finished = finished_at(f"{folder}/{name}") if name in begun else None
         if finished or job["id"] in packed:
             status.done += 1
-            finish_times += [finished] if finished and finished > plan.launched else []
+            if finished and finished > plan.launched:
+                finish_times.append(finished)
         elif name not in begun:
             status.waiting += 1
         elif (job_folder := JobFolder(folder / name)).is_running:
@@ -109,8 +130,8 @@ def status_of(folder: Path) -> Status:
             status.failed.append(f"{describe_job(job)}: {reason}; see {folder / name / LOG}")
         else:
             status.waiting += 1
-    unplanned = (name for name in begun - plan.jobs.keys() if name.rpartition("-")[0] in plan.versions)
-    status.stale = sum(JobFolder(folder / name).is_done for name in unplanned)
+    unplanned = (JobFolder(folder / name) for name in begun - plan.jobs.keys())
+    status.stale = sum(job.is_done and job.description.get("algorithm") in plan.versions for job in unplanned)
     if finish_times and status.running:
         pace = (max(finish_times) - plan.launched) / len(finish_times)
         status.seconds_left = pace * (status.waiting + len(status.running) / 2)
@@ -119,9 +140,8 @@ def status_of(folder: Path) -> Status:
 
 def incomplete_jobs(folder: Path, chosen: Callable[[dict[str, Any]], bool]) -> list[JobFolder]:
     """The chosen jobs that are neither finished nor running, whether they have begun or are only planned."""
-    begun = {
-        path.name: JobFolder(path).description for path in folder.iterdir() if not (path / DONE).exists()
-    }
+    folders = (JobFolder(path) for path in folder.iterdir())
+    begun = {job.path.name: job.description for job in folders if not job.is_done}
     described = Plan.read(folder).jobs | {name: job for name, job in begun.items() if job}
     packed = packed_ids(folder)
     jobs = (
@@ -132,15 +152,8 @@ def incomplete_jobs(folder: Path, chosen: Callable[[dict[str, Any]], bool]) -> l
 
 def delete_jobs(folder: Path, jobs: list[JobFolder]) -> int:
     """Remove their files, and their places in the plan."""
-    deleted = {job.path.name for job in jobs if not job.path.exists() or job.delete_if_incomplete()}
-    if deleted and (folder / PLAN).exists():
+    deleted = {job.path.name for job in jobs if not job.description or job.delete_if_incomplete()}
+    if deleted and PLAN_KIND.wrote(folder / PLAN):
         with Plan.editing(folder) as plan:
             plan.jobs = {name: job for name, job in plan.jobs.items() if name not in deleted}
     return len(deleted)
-
-
-def _modified(path: str) -> float | None:
-    try:
-        return os.stat(path).st_mtime  # noqa: PTH116 - three times as fast as pathlib, over 50,000 jobs
-    except FileNotFoundError:
-        return None

@@ -18,7 +18,8 @@ def main(argv: flags.Argv) -> None:
     import torch
 
     from domainbed_fair.generators import pictures
-    from domainbed_fair.lib import devices
+    from domainbed_fair.lib import devices, outputs
+    from domainbed_fair.records.finding import named_files
     from domainbed_fair.training import jobs
     from domainbed_fair.training.loop import Training
 
@@ -27,6 +28,10 @@ def main(argv: flags.Argv) -> None:
     model = pictures.transformation_of(training.algorithm)
     if model is None:
         raise UserError(f"{training.job.algorithm_name} has no transformation model; try FEDORA")
+    inputs = named_files(vars(training.job.args), training.job.hparams)
+    pictures.check_samples(folder, training.data.is_table, inputs)
+    if not training.data.is_table:
+        outputs.check(folder / pictures.FACTORS, outputs.SAMPLE_PICTURES, inputs)
     with devices.cpu_threads(1 if training.data.is_table else torch.get_num_threads()):
         model.fit(training.train)
     written = pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)

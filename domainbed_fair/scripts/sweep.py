@@ -2,10 +2,10 @@
 
 import argparse
 import datetime
-import shlex
 import sys
 from pathlib import Path
 
+from domainbed_fair.lib import escaping
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.sweep_plan import delete_jobs, incomplete_jobs, status_of
@@ -25,10 +25,12 @@ def main(argv: flags.Argv) -> int | None:
     if args.command == "launch" and not args.datasets:
         argv.remove("launch")
         argv = ["launch", *QUICK_START.split(), *argv]
-        print(f"The quick start: python -m domainbed_fair.scripts.sweep {shlex.join(argv)}")
+        print(f"The quick start: python -m domainbed_fair.scripts.sweep {escaping.command(argv)}")
         args = parser.parse_args(argv)
     if not args.output_dir and args.datasets:
         raise UserError("give --output_dir, such as results/my_sweep")
+    if args.samples and args.command != "pack":
+        raise UserError("--samples is a flag of `sweep pack`")
     folder = Path(args.output_dir or "results/quickstart")
     return {"launch": launch, "status": status, "delete_incomplete": delete_incomplete, "pack": pack}[
         args.command
@@ -59,6 +61,7 @@ def make_parser() -> flags.Parser:
     parser.add_argument(
         "--test_envs", "--test_env", nargs="+", help="hold out only these, in turn (default: each)"
     )
+    parser.add_argument("--samples", action="store_true", help="pack also the sample rows or images")
     parser.add_argument("--skip_confirmation", action="store_true")
     parser.add_argument(
         "--command_launcher", help="local (default), multi_gpu, slurm, dummy, or FILE.py:function"
@@ -102,7 +105,7 @@ def launch(args: argparse.Namespace, folder: Path) -> int:
     if left := len(sweep.unfinished()):
         print(f"{left:,} jobs have not finished. `sweep status` follows those that run elsewhere.")
     else:
-        print(f"All finished. Next: collect_results --input_dir {folder}")
+        print(f"All finished. Next: collect_results --input_dir {escaping.command([folder])}")
     return 0
 
 
@@ -149,7 +152,7 @@ def delete_incomplete(args: argparse.Namespace, folder: Path) -> int:
 def pack(args: argparse.Namespace, folder: Path) -> None:
     from domainbed_fair.records.finding import pack_sweep
 
-    path, count = pack_sweep(folder)
+    path, count = pack_sweep(folder, args.samples)
     print(f"Packed {count:,} finished jobs into {path} ({path.stat().st_size / 1000:,.0f} kB).")
 
 
@@ -162,8 +165,9 @@ def confirmed(args: argparse.Namespace) -> bool:
 
 
 def listing(lines: list[str]) -> str:
-    more = [f"and {len(lines) - LINES_SHOWN:,} more"] * (len(lines) > LINES_SHOWN)
-    return "\n".join(f"  {line}" for line in lines[:LINES_SHOWN] + more)
+    if len(lines) > LINES_SHOWN:
+        lines = [*lines[:LINES_SHOWN], f"and {len(lines) - LINES_SHOWN:,} more"]
+    return "\n".join(f"  {line}" for line in lines)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from domainbed_fair.data.samples import environment_index
 from domainbed_fair.lib.devices import resolve_device
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
-from domainbed_fair.records.job_folders import DONE, LOG
+from domainbed_fair.records.job_folders import LOG, finished_at
 from domainbed_fair.records.sweep_plan import Plan, describe_job, packed_ids
 from domainbed_fair.reporting.summaries import data_summary
 from domainbed_fair.training.jobs import Job, Launcher, Pairing, refuse_unused_hparams
@@ -30,10 +30,7 @@ class PlannedSweep:
 
     def unfinished(self) -> list[Job]:
         packed = packed_ids(self.folder)
-        begun = {str(path.parent) for path in self.folder.glob(f"*/{DONE}")}
-        return [
-            job for job in self.jobs if job.id not in packed and str(Path(job.args.output_dir)) not in begun
-        ]
+        return [job for job in self.jobs if job.id not in packed and not finished_at(job.args.output_dir)]
 
     def launch(self, launcher: Launcher, options: LaunchOptions) -> list[str]:
         """Run what is unfinished, and return a line for each job that failed."""
@@ -59,7 +56,7 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
     shape.check()
     resolve_device(args.device)
     folder = Path(args.output_dir).resolve()
-    args = dataclasses.replace(args, skip_model_save=True)  # `export` replays the one job that is wanted
+    Plan.check(folder)
     pairings = [
         Pairing(dataclasses.replace(args, dataset=dataset, algorithm=algorithm))
         for dataset in shape.datasets
@@ -75,6 +72,9 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
     for summary in summaries.values():
         log.info("%s", summary)
 
+    for pairing in {(p.dataset_class, p.samples.fingerprint): p for p in pairings}.values():
+        for env in _targets(pairing, shape):
+            pairing.check_data([env])
     held_out = [_held_out_sets(pairing, shape, plan) for pairing in pairings]
     draws, trials = range(shape.n_hparams_from, shape.n_hparams), range(shape.n_trials)
     if (total := sum(map(len, held_out)) * len(draws) * len(trials)) > MOST_JOBS:
@@ -86,18 +86,20 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
         for test_envs in sets:
             job = pairing.job(test_envs, draw, trial, str(folder))
             jobs[job.id] = job
-            plan.jobs[f"{job.algorithm_name}-{job.id}"] = job.description
+            plan.jobs[job.args.output_dir.rpartition("/")[2]] = job.description
     if not jobs:
         raise UserError("no algorithm of the sweep can run on this data")
     return PlannedSweep(folder, list(jobs.values()), plan)
 
 
+def _targets(pairing: Pairing, shape: SweepShape) -> list[int]:
+    domains = pairing.samples.domains
+    return sorted({environment_index(env, domains) for env in shape.test_envs} or range(len(domains)))
+
+
 def _held_out_sets(pairing: Pairing, shape: SweepShape, plan: Plan) -> list[tuple[int, ...]]:
     """Each environment, and each pair for leave-one-domain-out. What cannot run is noted in the plan."""
-    domains = pairing.samples.domains
-    targets = sorted({environment_index(env, domains) for env in shape.test_envs} or range(len(domains)))
-    for env in targets:
-        pairing.check_data([env])
+    domains, targets = pairing.samples.domains, _targets(pairing, shape)
     pairs = (
         [] if shape.single_test_envs or len(domains) < 3 else itertools.combinations(range(len(domains)), 2)
     )
@@ -112,9 +114,8 @@ def _held_out_sets(pairing: Pairing, shape: SweepShape, plan: Plan) -> list[tupl
         if reason := next(filter(None, reasons), None):
             names = {"dataset": pairing.dataset_class.__name__, "algorithm": pairing.algorithm.__name__}
             plan.skipped.append(names | {"paired": bool(paired), "reason": reason})
-            log.info(
-                "Skipping %s on %s%s: it %s", *reversed(names.values()), " with two held out" * paired, reason
-            )
+            where = f"{names['dataset']} with two held out" if paired else names["dataset"]
+            log.info("Skipping %s on %s: it %s", names["algorithm"], where, reason)
         if not kept:
             break
     return kept

@@ -11,8 +11,10 @@ import orjson
 
 from domainbed_fair.deploy import models
 from domainbed_fair.generators import pictures
+from domainbed_fair.lib.errors import UserError
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.records import job_folders
+from domainbed_fair.records.finding import named_files
 from domainbed_fair.records.runs import Record
 from domainbed_fair.reporting.summaries import checkpoint_line, data_summary
 from domainbed_fair.training.jobs import Job
@@ -26,17 +28,18 @@ def run_job(job: Job, wait: bool = False, quiet: bool = False) -> None:
 
     Raises `Busy` if another process has it, unless told to `wait`.
     """
-    folder = job.folder
+    folder, inputs = job.folder, named_files(vars(job.args), job.hparams)
+    folder.check(not job.args.skip_model_save or job.args.save_model_every_checkpoint, inputs)
     with folder.claim(wait):
+        folder.begin(job.description, inputs)
         try:
-            folder.begin(job.description)
             if folder.is_done:
                 log.info("This job has finished already; its records are in %s", folder.path)
                 if not job.args.skip_model_save and not (folder.path / "model.safetensors").exists():
                     log.warning("It kept no model. `domainbed-fair export` makes one from the records.")
                 return
             with _logging_to(folder.path / job_folders.LOG, quiet):
-                _train(job, folder.path)
+                _train(job, inputs)
             folder.finish()
         except Exception as error:
             folder.fail(reason_of(error))
@@ -47,8 +50,8 @@ def reason_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
 
 
-def _train(job: Job, folder: Path) -> None:
-    training = Training(job)
+def _train(job: Job, inputs: list[Path]) -> None:
+    training, folder = Training(job), job.folder.path
     log.info("%s", data_summary(job.dataset_name, training.rows.samples))
     log.info(
         "%s, holding out %s. Hyperparameters: %s", job.algorithm_name, ", ".join(job.held_out), job.hparams
@@ -66,8 +69,19 @@ def _train(job: Job, folder: Path) -> None:
     if not job.args.skip_model_save:
         models.Model.of(training).save(folder / "model.safetensors")
     if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
-        pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)
+        _save_samples(training, inputs)
     checkpoint.remove()
+
+
+def _save_samples(training: Training, inputs: list[Path]) -> None:
+    folder = training.job.folder.path
+    if pictures.transformation_of(training.algorithm):
+        try:
+            pictures.check_samples(folder, training.data.is_table, inputs)
+        except UserError as refusal:
+            log.info("No samples were saved: %s", refusal)
+        else:
+            pictures.save_samples(training.algorithm, training.train, training.rows.group_names, folder)
 
 
 @contextlib.contextmanager
