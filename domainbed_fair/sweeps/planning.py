@@ -9,7 +9,7 @@ from pathlib import Path
 
 from domainbed_fair import algorithms
 from domainbed_fair.data.samples import environment_index
-from domainbed_fair.lib.devices import resolve_device
+from domainbed_fair.lib.devices import parse_device
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.job_folders import LOG, finished_at
@@ -54,7 +54,7 @@ class PlannedSweep:
 def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
     """`args` holds what all jobs share; its `output_dir` is the sweep's folder."""
     shape.check()
-    resolve_device(args.device)
+    parse_device(args.device)
     folder = Path(args.output_dir).resolve()
     Plan.check(folder)
     pairings = [
