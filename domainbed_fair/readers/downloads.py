@@ -112,7 +112,7 @@ def _provide(file: File, data_dir: Path, mirror: str | None) -> str | None:
     if file.by_hand and not mirror:
         return remedy
     outputs.check_folder(target.parent)
-    if problem := _fetch(file, data_dir, mirror, show_progress=sys.stderr.isatty()):
+    if problem := fetch(file, data_dir, mirror, show_progress=sys.stderr.isatty()):
         return f"{problem}. {remedy}"
     log.info("Fetched %s", target)
     return None
@@ -128,7 +128,7 @@ def _fault_of(file: File, path: Path) -> str | None:
     return None
 
 
-def _fetch(
+def fetch(
     file: File, data_dir: Path, mirror: str | None, show_progress: bool = False, retries: int = RETRIES
 ) -> str | None:
     """What went wrong, if anything. A file appears under its name only once it is whole and checked."""
@@ -158,7 +158,7 @@ def _download_photos(data_dir: Path, mirror: str | None) -> None:
     ]
     (data_dir / "YFCC100M_FDG" / "images").mkdir(exist_ok=True)
     with ThreadPoolExecutor(16) as threads:
-        outcomes = threads.map(lambda file: _fetch(file, data_dir, mirror, retries=1), files)
+        outcomes = threads.map(lambda file: fetch(file, data_dir, mirror, retries=1), files)
         problems = [problem for problem in progress(outcomes, "Photos", total=len(files)) if problem]
     if len(problems) == len(files):
         raise UserError(
