@@ -4,9 +4,9 @@ A rule says which rows validate, and a criterion says what is best on them. Only
 held-out domain.
 """
 
-import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ RULES = {
     "oracle": "the oracle (validation rows of the test domain; not a fair comparison)",
 }
 GAIN_KEPT = 0.75  # of the best candidate's accuracy over the majority predictor's
+CLEARLY = 2  # standard errors
+ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -69,14 +71,108 @@ class Selected:
         return float(values[self.env, IN])
 
 
-@dataclass(frozen=True)
-class _Candidates:
-    """One run's checkpoints, and how each did on the validation domains."""
-
+class _Split(NamedTuple):
     run: Run
-    checkpoints: np.ndarray
-    values: np.ndarray  # checkpoint × validation domain × metric
-    counts: np.ndarray | None  # checkpoint × validation domain × group × label × prediction
+    env: int
+    part: int  # IN or OUT
+
+
+class _Candidates:
+    """A table with one row for each (draw, checkpoint). Every array is one of its columns."""
+
+    def __init__(self, draws: Sequence[tuple[Run, list[_Split]]], env: int, last_only: bool) -> None:
+        self.env = env
+        self.places: list[tuple[Run, int]] = []
+        values, counts = [], []  # candidate × validation split × …
+        for run, splits in draws:
+            end = min(len(run.values), *(len(split.run.values) for split in splits))
+            start = end - 1 if last_only else 0
+            self.places += [(run, checkpoint) for checkpoint in range(start, end)]
+            values.append(np.stack([r.values[start:end, e, part] for r, e, part in splits], 1))
+            if found := [r.counts[start:end, e, part] for r, e, part in splits if r.counts is not None]:
+                counts.append(np.stack(found, 1))
+        self.run = draws[0][0]
+        # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
+        self.scores = np.concatenate(values).mean(1)
+        self.constant = self.untrained = np.zeros(len(self.places), bool)
+        self.majority = self.margin = self.chance = 0.0
+        self.has_counts = bool(counts)
+        if self.has_counts:
+            self._compare_with_majority(np.concatenate(counts))
+
+    def _compare_with_majority(self, counts: np.ndarray) -> None:
+        predicted, labels = counts.sum((1, 2, 3)), counts[0].sum((1, 3))
+        shares = labels[:, majority_class(self.run, self.env)] / labels.sum(1)
+        self.majority, self.chance = shares.mean(), 1 / labels.shape[1]
+        self.margin = CLEARLY * np.sqrt((shares * (1 - shares) / labels.sum(1)).sum()) / len(labels)
+        self.constant = np.count_nonzero(predicted, axis=1) < 2
+        # Random weights are not constant, so they would stand for a run that collapsed, and look fair.
+        steps = np.array([run.series["step"][checkpoint] for run, checkpoint in self.places])
+        self.untrained = (steps == 0) & ~self.beats_majority
+
+    def column(self, metric: str) -> np.ndarray:
+        return self.scores[:, METRIC_INDEX[metric]]
+
+    @property
+    def accuracy(self) -> np.ndarray:
+        return np.nan_to_num(self.column("acc"), nan=-1)
+
+    @property
+    def beats_majority(self) -> np.ndarray:
+        return self.accuracy - self.majority > self.margin
+
+    @property
+    def none_beats_majority(self) -> bool:
+        return self.has_counts and not self.beats_majority.any()
+
+
+class _Policy:
+    """How the table's best row is found. Under `balanced`, balanced accuracy stands in for accuracy."""
+
+    def __init__(self, table: _Candidates, metric: str | None, balanced: bool) -> None:
+        self.table, self.metric = table, metric
+        self.accuracy, floor = table.accuracy, table.majority
+        if balanced and not np.isnan(table.column("balanced_acc")).any():
+            self.accuracy, floor = table.column("balanced_acc"), table.chance
+        best = self.accuracy[~(table.constant | table.untrained)].max(initial=-1)
+        self.bar = min(floor + GAIN_KEPT * (best - floor), best) - ROUNDING
+
+        self.unmeasured = self.meets_level = np.zeros(len(table.places), bool)
+        if metric:
+            sign = 1 if METRICS[metric].higher_is_better else -1
+            self.fairness = sign * table.column(metric)
+            self.unmeasured = np.isnan(self.fairness)
+            if metric == table.run.header.get("fairness"):
+                levels = [run.header["hparams"].get("fairness_level") for run, _ in table.places]
+                useful = self.accuracy - floor > table.margin  # an untrained network meets any level
+                self.meets_level = useful & (self.fairness >= sign * np.array(levels, float))
+
+    def best(self, rows: np.ndarray) -> int:
+        """Each step narrows the rows, and none leaves them empty."""
+        rows = _prefer(rows, ~self.table.untrained)
+        rows = _prefer(rows, ~self.table.constant)
+        rows = self._most_accurate_that_meet_the_level(rows)
+        rows = _prefer(rows, ~self.unmeasured)
+        rows = self._fairest_above_the_bar(rows)
+        rows = _highest(rows, self.accuracy)
+        return int(rows[0])  # the later draw, and then the earlier checkpoint, as in DomainBed
+
+    def _most_accurate_that_meet_the_level(self, rows: np.ndarray) -> np.ndarray:
+        meeting = rows[self.meets_level[rows]]
+        return _highest(meeting, self.accuracy) if len(meeting) else rows
+
+    def _fairest_above_the_bar(self, rows: np.ndarray) -> np.ndarray:
+        above = rows[(self.accuracy[rows] >= self.bar) & ~self.unmeasured[rows]]
+        return _highest(above, self.fairness) if self.metric and len(above) else rows
+
+
+def _prefer(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    kept = rows[wanted[rows]]
+    return kept if len(kept) else rows
+
+
+def _highest(rows: np.ndarray, column: np.ndarray) -> np.ndarray:
+    return rows[column[rows] == column[rows].max()]
 
 
 def select(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Selected | None:
@@ -86,50 +182,26 @@ def select(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Se
 
 def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Iterator[Selected]:
     """Every candidate, the best first."""
-    found = list(_candidates(runs, env, rule))
-    if not found:
+    alone = [run for run in runs if run.args["test_envs"] == [env]]
+    alone.sort(key=lambda run: -run.args["hparams_seed"])
+    draws = [(run, splits) for run in alone if (splits := _validation_splits(run, runs, env, rule))]
+    if not draws:
         return
-    # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
-    scores = np.concatenate([part.values.mean(1) for part in found])
-    accuracy, first = np.nan_to_num(scores[:, METRIC_INDEX["acc"]], nan=-1), found[0]
-    places = [(part.run, int(checkpoint)) for part in found for checkpoint in part.checkpoints]
-    constant = untrained = np.zeros(len(scores), bool)
-    balanced, floor, error = False, 0.0, 0.0
-    if first.counts is not None:
-        predicted = np.concatenate([part.counts.sum((1, 2, 3)) for part in found if part.counts is not None])
-        constant = np.count_nonzero(predicted, axis=1) < 2
-        floor, error = _majority_accuracy(first.counts[0], majority_class(first.run, env))
-        beats_majority = accuracy - floor > 2 * error
-        # Random weights are not constant, so they would stand for a run that collapsed, and look fair.
-        untrained = np.array([run.series["step"][at] == 0 for run, at in places]) & ~beats_majority
-        balanced = criterion.name == "fair" and not beats_majority.any()
-        if balanced and not np.isnan(scores[:, METRIC_INDEX["balanced_acc"]]).any():
-            accuracy, floor = scores[:, METRIC_INDEX["balanced_acc"]], 1 / predicted.shape[1]
-
-    metric, unmeasured = criterion.metric_for(first.run), np.zeros(len(scores), bool)
-    keys = [-accuracy]  # the last key counts most
-    if metric:
-        sign = -1 if METRICS[metric].higher_is_better else 1
-        unfairness = sign * scores[:, METRIC_INDEX[metric]]
-        unmeasured = np.isnan(unfairness)
-        best = accuracy[~(constant | untrained)].max(initial=-1)
-        accurate = accuracy >= min(floor + GAIN_KEPT * (best - floor), best) - 1e-12
-        keys += [np.where(accurate & ~unmeasured, unfairness, np.inf), unmeasured]
-        level = first.run.header["hparams"].get("fairness_level")
-        if level is not None and metric == first.run.header.get("fairness"):
-            useful = accuracy - floor > 2 * error  # an untrained network meets any level
-            keys.append(np.where(useful & (unfairness <= sign * level), -accuracy, np.inf))
-    for index in np.lexsort([*keys, constant, untrained]):
-        run, checkpoint = places[index]
+    table = _Candidates(draws, env, last_only=rule == "oracle")
+    balanced = criterion.name == "fair" and table.none_beats_majority
+    policy = _Policy(table, criterion.metric_for(table.run), balanced)
+    rows = np.arange(len(table.places))
+    while len(rows):
+        row = policy.best(rows)
         yield Selected(
-            run,
-            checkpoint,
+            *table.places[row],
             env,
-            scores[index],
-            bool(constant[index]),
-            bool(balanced),
-            bool(unmeasured[index]),
+            validation=table.scores[row],
+            constant=bool(table.constant[row]),
+            by_balanced_accuracy=balanced,
+            unmeasured=bool(policy.unmeasured[row]),
         )
+        rows = rows[rows != row]
 
 
 def majority_class(run: Run, env: int) -> int:
@@ -138,50 +210,27 @@ def majority_class(run: Run, env: int) -> int:
     return int(np.delete(run.counts[0, :, OUT], env, 0).sum((0, 1, 3)).argmax())
 
 
-def _majority_accuracy(counts: np.ndarray, majority: int) -> tuple[float, float]:
-    """Its mean over the validation domains, and the standard error of that mean."""
-    labels = counts.sum((1, 3))
-    shares = labels[:, majority] / labels.sum(1)
-    return shares.mean(), np.sqrt((shares * (1 - shares) / labels.sum(1)).sum()) / len(labels)
-
-
-def _candidates(runs: Sequence[Run], env: int, rule: str) -> Iterator[_Candidates]:
-    paired: dict[int, dict[int, Run]] = collections.defaultdict(dict)
-    for run in runs if rule == "leave_one_out" else ():
-        if len(held_out := set(run.args["test_envs"])) == 2 and env in held_out:
-            paired[run.args["hparams_seed"]][(held_out - {env}).pop()] = run
-    # Exact ties go to the later draw, and then the earlier checkpoint, as in DomainBed.
-    for run in sorted(
-        (run for run in runs if run.args["test_envs"] == [env]), key=lambda run: -run.args["hparams_seed"]
-    ):
-        others = [other for other in range(run.values.shape[1]) if other != env]
-        if rule == "leave_one_out":
-            partners = paired[run.args["hparams_seed"]]
-            if len(partners) < len(others):
-                continue
-            splits = [(partners[other], other, IN) for other in others]
-        elif (
-            rule == "all_sources"
-        ):  # for deployment: this draw's validation rows, whichever domain was held out
-            same_draw = [
-                r
-                for r in runs
-                if r.args["hparams_seed"] == run.args["hparams_seed"] and len(r.args["test_envs"]) == 1
-            ]
-            splits = [
-                (r, other, OUT)
-                for r in same_draw
-                for other in [env, *others]
-                if [other] != r.args["test_envs"]
-            ]
-        else:
-            splits = [(run, other, OUT) for other in ([env] if rule == "oracle" else others)]
-        length = min(len(source.values) for source in [run, *(split[0] for split in splits)])
-        checkpoints = np.arange(length - 1 if rule == "oracle" else 0, length)
-        values = np.stack([source.values[checkpoints, other, part] for source, other, part in splits], 1)
-        counts = [
-            source.counts[checkpoints, other, part]
-            for source, other, part in splits
-            if source.counts is not None
-        ]
-        yield _Candidates(run, checkpoints, values, np.stack(counts, 1) if counts else None)
+def _validation_splits(run: Run, runs: Sequence[Run], env: int, rule: str) -> list[_Split]:
+    """The splits that judge a run under the rule; none if a job that it needs has not finished."""
+    sources = [other for other in range(len(run.environments)) if other != env]
+    if rule == "oracle":
+        return [_Split(run, env, OUT)]
+    if rule == "training_domain":
+        return [_Split(run, source, OUT) for source in sources]
+    same_draw = {
+        frozenset(other.args["test_envs"]): other
+        for other in runs
+        if other.args["hparams_seed"] == run.args["hparams_seed"]
+    }
+    if rule == "leave_one_out":
+        pairs = {source: frozenset([env, source]) for source in sources}
+        if not all(pair in same_draw for pair in pairs.values()):
+            return []
+        return [_Split(same_draw[pair], source, IN) for source, pair in pairs.items()]
+    # "all_sources", for deployment: this draw's validation rows, whichever domain was held out.
+    return [
+        _Split(other, source, OUT)
+        for held_out, other in same_draw.items()
+        for source in [env, *sources]
+        if len(held_out) == 1 and source not in held_out
+    ]
