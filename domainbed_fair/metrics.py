@@ -1,12 +1,18 @@
 """Accuracy and fairness of predictions. A metric that needs an empty cell is None, never 0 or NaN.
 
 With more than two classes, each class is taken against the rest and the worst is reported.
+
+Figures are exact unless `least_rows` is given. With it, a group that has fewer rows is not compared, nor is a
+group's error rate that rests on fewer. A class that has fewer is passed over if two others remain.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from domainbed_fair.lib.job_args import LEAST_ROWS
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,9 @@ FAIRNESS_METRICS = ("dp", "dp_diff", "auc_fair", "eopp_diff", "eo_diff", "v_acc"
 SCORE_METRICS = ("auroc", "auc_fair")  # all others follow from the counts
 
 
-def evaluate(y: ArrayLike, probabilities: ArrayLike, z: ArrayLike) -> dict[str, float | None]:
+def evaluate(
+    y: ArrayLike, probabilities: ArrayLike, z: ArrayLike, least_rows: int = 0
+) -> dict[str, float | None]:
     """Every metric of n labels, n × classes probabilities and n groups. Fairness needs two groups."""
     y, probabilities, z = np.asarray(y), np.asarray(probabilities), np.asarray(z)
     if probabilities.ndim != 2 or probabilities.shape[1] < 2:
@@ -47,11 +55,18 @@ def evaluate(y: ArrayLike, probabilities: ArrayLike, z: ArrayLike) -> dict[str, 
     if z.dtype.kind == "f" and np.isnan(z).any():
         raise ValueError("z has missing values")
     groups, z = np.unique(z, return_inverse=True)
-    y, num_groups = y.astype(np.intp), max(len(groups), 2)
-    values = from_counts(count(y, probabilities, z, num_groups)) | from_scores(
-        y, probabilities, z, num_groups
-    )
-    return {name: None if np.isnan(values[name]) else float(values[name]) for name in METRICS}
+    entry = measure(y.astype(np.intp), probabilities, z, max(len(groups), 2), least_rows)
+    return {name: entry[name] for name in METRICS}
+
+
+def measure(
+    y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int, least_rows: int = LEAST_ROWS
+) -> dict[str, Any]:
+    """What a record says about one split: every metric, and the `counts`. Groups are numbered from 0."""
+    counts = count(y, probabilities, z, num_groups)
+    values = from_counts(counts, least_rows) | from_scores(y, probabilities, z, num_groups, least_rows)
+    figures = {name: None if np.isnan(values[name]) else float(values[name]) for name in METRICS}
+    return figures | {"counts": counts.tolist()}
 
 
 def count(y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int) -> np.ndarray:
@@ -63,51 +78,70 @@ def count(y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: i
 
 
 @np.errstate(invalid="ignore", divide="ignore")
-def from_counts(counts: np.ndarray) -> dict[str, np.ndarray]:
-    """The metrics of decisions, for counts of shape … × group × label × prediction. Undefined is NaN."""
-    positives = _positive_classes(counts.shape[-1])
-    labelled, predicted = counts.sum(-1), counts.sum(-2)
-    correct = counts.diagonal(axis1=-2, axis2=-1)
-    group_sizes = labelled.sum(-1, keepdims=True)
-    present = group_sizes > 0
-    compared = present | (present.sum(-2, keepdims=True) < 2)  # with one group, the empty ones give NaN
+def from_counts(
+    counts: np.ndarray, least_rows: int = 0, least_in_cell: int | None = None
+) -> dict[str, np.ndarray]:
+    """The metrics of decisions, for counts of shape … × group × label × prediction. Undefined is NaN.
 
-    def extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest among the groups."""
-        return values.min(-2, where=compared, initial=1), values.max(-2, where=compared, initial=0)
+    `least_in_cell` takes the place of `least_rows` for classes and error rates.
+    """
+    least_in_cell = least_rows if least_in_cell is None else least_in_cell
+    counts = np.moveaxis(counts, (-3, -2, -1), (0, 1, 2)).copy()  # NumPy sums short leading axes far faster
+    classes = np.arange(counts.shape[1])
+    labelled, predicted, correct = counts.sum(2), counts.sum(1), counts[:, classes, classes]
+    group_sizes, class_sizes = labelled.sum(1, keepdims=True), labelled.sum(0)
+    compared, common = group_sizes >= max(least_rows, 1), _common_classes(class_sizes, least_in_cell)
+    positives, others = _positive_classes(len(classes)), group_sizes - labelled
 
-    cell_accuracy = correct / labelled
-    low_rate, high_rate = extremes((predicted / group_sizes)[..., positives])
-    low_hits, high_hits = extremes(cell_accuracy)
-    low_alarms, high_alarms = extremes((predicted - correct) / (group_sizes - labelled))
+    cell_accuracy, large = correct / labelled, labelled >= least_in_cell
+    low_rate, high_rate = _extremes(predicted / group_sizes, compared)
+    low_hits, high_hits = _extremes(cell_accuracy, compared & large)
+    low_alarms, high_alarms = _extremes((predicted - correct) / others, compared & (others >= least_in_cell))
+    worst = np.fmax if least_in_cell else np.maximum  # `fmax` passes over a class with too few large cells
+
+    whole_groups = compared & (large | ~common).all(1, keepdims=True)
+    cells, enough = whole_groups & common, whole_groups.sum((0, 1)) >= 2
+    mean_cell = cell_accuracy.sum((0, 1), where=cells) / cells.sum((0, 1))
+    variance = ((cell_accuracy - mean_cell) ** 2).sum((0, 1), where=cells) / cells.sum((0, 1))
     return {
-        "acc": correct.sum((-2, -1)) / labelled.sum((-2, -1)),
-        "balanced_acc": (correct.sum(-2) / labelled.sum(-2)).mean(-1),
-        "worst_group_acc": low_hits.min(-1),
-        "dp": (low_rate / high_rate).min(-1),
-        "dp_diff": (high_rate - low_rate).max(-1),
-        "eopp_diff": (high_hits - low_hits)[..., positives].max(-1),
-        "eo_diff": ((high_hits - low_hits + high_alarms - low_alarms) / 2)[..., positives].max(-1),
-        "v_acc": cell_accuracy.var((-2, -1), where=compared),
+        "acc": correct.sum((0, 1)) / class_sizes.sum(0),
+        "balanced_acc": (correct.sum(0) / class_sizes).mean(0, where=common),
+        "worst_group_acc": np.where(enough, cell_accuracy.min((0, 1), where=cells, initial=1), np.nan),
+        "dp": np.where(common, low_rate / high_rate, 1)[positives].min(0),
+        "dp_diff": np.where(common, high_rate - low_rate, 0)[positives].max(0),
+        "eopp_diff": worst.reduce((high_hits - low_hits)[positives]),
+        "eo_diff": worst.reduce((high_hits - low_hits + high_alarms - low_alarms)[positives] / 2),
+        "v_acc": np.where(enough, variance, np.nan),
     }
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def from_scores(
-    y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int
+    y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int, least_rows: int = 0
 ) -> dict[str, np.ndarray]:
     """The two metrics of rankings, from one sort for each class. Undefined is NaN."""
+    classes = probabilities.shape[1]
+    positives = _positive_classes(classes)
+    common = _common_classes(np.bincount(y, minlength=classes), least_rows)
+    compared = np.bincount(z, minlength=num_groups) >= max(least_rows, 1)
+    compared_pairs = np.triu(np.outer(compared, compared), 1)
     aurocs, group_aucs = [], []
-    for positive in range(probabilities.shape[1])[_positive_classes(probabilities.shape[1])]:
+    for positive in np.arange(classes)[positives][common[positives]]:
         scores = np.ascontiguousarray(probabilities[:, positive])
         order = scores.argsort()
         ranks = np.zeros(len(scores), np.intp)  # of the sorted scores; ties share one
         np.cumsum(np.diff(scores[order]) != 0, out=ranks[1:])
         aurocs.append(_pairwise_auc(ranks, (y[order] == positive).astype(np.intp), 2)[0, 1])
-        # A pair with an absent group is NaN, which `fmax` passes over.
-        pairs = _pairwise_auc(ranks, z[order], num_groups)[np.triu_indices(num_groups, 1)]
-        group_aucs.append(np.fmax.reduce(np.maximum(pairs, 1 - pairs)))
+        pairs = _pairwise_auc(ranks, z[order], num_groups)[compared_pairs]
+        group_aucs.append(np.maximum(pairs, 1 - pairs).max() if len(pairs) else np.nan)
     return {"auroc": np.min(aurocs), "auc_fair": np.max(group_aucs)}
+
+
+@np.errstate(invalid="ignore")
+def mean_where_defined(values: np.ndarray, axis: int = 0) -> np.ndarray:
+    """As `np.nanmean`, with no warning where nothing is defined."""
+    defined = ~np.isnan(values)
+    return values.sum(axis, where=defined) / defined.sum(axis)
 
 
 def accuracy_ceiling(label_counts: np.ndarray, dp: np.ndarray) -> np.ndarray:
@@ -122,6 +156,18 @@ def accuracy_ceiling(label_counts: np.ndarray, dp: np.ndarray) -> np.ndarray:
 
 def _positive_classes(num_classes: int) -> slice:
     return slice(1, 2) if num_classes == 2 else slice(None)
+
+
+def _common_classes(sizes: np.ndarray, least_rows: int) -> np.ndarray:
+    common = sizes >= least_rows
+    return common | (common.sum(0) < 2)
+
+
+def _extremes(rates: np.ndarray, compared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest among the compared groups, of which there must be two."""
+    enough = compared.sum(0) >= 2
+    low, high = np.where(compared, rates, 1).min(0), np.where(compared, rates, 0).max(0)
+    return np.where(enough, low, np.nan), np.where(enough, high, np.nan)
 
 
 def _pairwise_auc(ranks: np.ndarray, sets: np.ndarray, num_sets: int) -> np.ndarray:

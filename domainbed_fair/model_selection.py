@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.metrics import FAIRNESS_METRICS, METRICS
-from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run
+from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.metrics import FAIRNESS_METRICS, METRICS, from_counts, mean_where_defined
+from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run, least_in_cell, measured
 
 RULES = {
     "training_domain": "training-domain validation",
@@ -50,10 +51,12 @@ class Selected:
     run: Run
     checkpoint: int
     env: int
-    validation: np.ndarray  # each metric's mean over the validation domains
+    validation: np.ndarray  # each metric's mean over the validation domains where it is defined
     constant: bool  # it predicts one class for all validation rows
     by_balanced_accuracy: bool  # no candidate was clearly better than the majority predictor
     unmeasured: bool  # its fairness metric is undefined on the validation rows
+    pooled: bool  # no validation domain could measure its metric alone, so their rows were pooled
+    draws: int  # how many it was chosen from
 
     @property
     def step(self) -> int:
@@ -63,12 +66,23 @@ class Selected:
     def test_counts(self) -> np.ndarray | None:
         return None if self.run.counts is None else self.run.counts[self.checkpoint, self.env, IN]
 
+    def splits(self, metric: str) -> list[tuple[int, int]]:
+        """The test rows or, for `source_acc` and the like, the sources' validation rows."""
+        if source_metric(metric):
+            return [(env, OUT) for env in range(len(self.run.environments)) if env != self.env]
+        return [(self.env, IN)]
+
     def value(self, metric: str) -> float:
-        """On the test rows or, as `source_acc` and the like, on the sources' validation rows."""
-        values = self.run.values[self.checkpoint, ..., METRIC_INDEX[metric.removeprefix("source_")]]
-        if metric.startswith("source_"):
-            return float(np.delete(values[:, OUT], self.env).mean())
-        return float(values[self.env, IN])
+        if name := source_metric(metric):
+            values = self.run.metric(name)[self.checkpoint]
+            return float(mean_where_defined(np.array([values[split] for split in self.splits(metric)])))
+        return float(self.run.metric(metric)[self.checkpoint, self.env, IN])
+
+
+def source_metric(name: str) -> str | None:
+    """`acc` for `source_acc`, and None for a metric of the test rows."""
+    plain = name.removeprefix("source_")
+    return plain if plain != name and plain in METRICS else None
 
 
 class _Split(NamedTuple):
@@ -93,12 +107,28 @@ class _Candidates:
                 counts.append(np.stack(found, 1))
         self.run = draws[0][0]
         # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
-        self.scores = np.concatenate(values).mean(1)
+        self.scores = mean_where_defined(np.concatenate(values), 1)
         self.constant = self.untrained = np.zeros(len(self.places), bool)
         self.majority = self.margin = self.chance = 0.0
+        self.pooled: list[str] = []  # metrics
         self.has_counts = bool(counts)
         if self.has_counts:
-            self._compare_with_majority(np.concatenate(counts))
+            by_split = np.concatenate(counts)
+            _, once_each = np.unique([split.env for split in draws[0][1]], return_index=True)
+            together = by_split[:, once_each].sum(1)
+            self._pool_what_no_split_measures(by_split[0], together)
+            large = by_split[0].sum((1, 2, 3)) >= LEAST_ROWS
+            self._compare_with_majority(by_split[:, large] if large.any() else together[:, None])
+
+    def _pool_what_no_split_measures(self, example: np.ndarray, together: np.ndarray) -> None:
+        if not np.isnan(self.scores).any():
+            return
+        # A model that never errs is undefined only for want of rows.
+        possible = measured(example.sum(-1, keepdims=True) * np.eye(example.shape[-1]), self.run.header)
+        for name, values in from_counts(together, LEAST_ROWS, least_in_cell(self.run.header)).items():
+            if np.isnan(possible[name]).all():
+                np.copyto(self.column(name), values, where=np.isnan(self.column(name)))
+                self.pooled.append(name)
 
     def _compare_with_majority(self, counts: np.ndarray) -> None:
         predicted, labels = counts.sum((1, 2, 3)), counts[0].sum((1, 3))
@@ -200,8 +230,28 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
             constant=bool(table.constant[row]),
             by_balanced_accuracy=balanced,
             unmeasured=bool(policy.unmeasured[row]),
+            pooled=(policy.metric or "acc") in table.pooled and not policy.unmeasured[row],
+            draws=len(draws),
         )
         rows = rows[rows != row]
+
+
+def worth_keeping(run: Run) -> list[int]:
+    """The steps that training-domain validation could choose, by either criterion, beside any other draws.
+
+    The run holds out one domain and may be unfinished: a step that is left out never comes back.
+    """
+    (env,) = run.args["test_envs"]
+    table = _Candidates([(run, _validation_splits(run, [run], env, "training_domain"))], env, last_only=False)
+    rows, metric = np.arange(len(table.places)), Criterion().metric_for(run)
+    kept = {_Policy(table, None, balanced=False).best(rows)}
+    # Other draws can do two things: beat the majority predictor where this one does not, and raise the bar.
+    for balanced in {False, table.none_beats_majority}:
+        policy = _Policy(table, metric, balanced)
+        for bar in [policy.bar, *policy.accuracy[policy.accuracy > policy.bar], np.inf]:
+            policy.bar = bar
+            kept.add(policy.best(rows))
+    return [run.series["step"][row] for row in sorted(kept)]
 
 
 def majority_class(run: Run, env: int) -> int:

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 from helpers import succeed
 
 from domainbed_fair import metrics
-from domainbed_fair.model_selection import Criterion, select
+from domainbed_fair.model_selection import Criterion, select, worth_keeping
 from domainbed_fair.records.finding import Sweep
 from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run
 from domainbed_fair.records.sweep_plan import Plan
@@ -132,6 +133,39 @@ def test_neither_the_target_nor_the_order_of_runs_changes_a_choice(seed, rule):
         )
     after = select([runs[index] for index in rng.permutation(len(runs))], 0, rule, FAIR)
     assert after.run is before.run and after.checkpoint == before.checkpoint
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_steps_worth_keeping_hold_every_choice_and_never_come_back(seed):
+    rng = np.random.default_rng(seed)
+    options = {
+        "fairness": ["dp", "dp", None][seed % 3],
+        "hparams": {"fairness_level": 0.8} if seed % 4 else None,
+    }
+
+    def checkpoints():
+        accuracies = rng.uniform(0.55, rng.choice([0.61, 0.65, 0.9]), 8).round(2)
+        figures = zip(accuracies, rng.choice([np.nan, *np.linspace(0.1, 0.9, 9)], 8), strict=True)
+        return ["constant" if rng.random() < 0.15 else figure for figure in figures]
+
+    runs = [make_run(checkpoints(), draw=draw, **options) for draw in range(6)]
+    for run in runs:
+        run.values[..., METRIC_INDEX["balanced_acc"]] = rng.uniform(0.45, 0.7, (8, 1, 1))
+    for pair in itertools.combinations_with_replacement(runs, 2):
+        for criterion in FAIR, ACCURATE:
+            choice = select(pair, 0, "training_domain", criterion)
+            assert choice.step in worth_keeping(choice.run)
+    run, kept = runs[0], set()
+    for step in range(8):
+        so_far = worth_keeping(Run(run.header, run.series, run.values[: step + 1], run.counts[: step + 1]))
+        assert set(so_far) <= kept | {step}
+        kept = set(so_far)
+
+
+def test_only_the_front_above_the_bar_is_worth_keeping():
+    checkpoints = [(0.5, 1), (0.8, 0.4), (0.77, 0.3), (0.76, 0.8), (0.74, 0.99)]
+    assert worth_keeping(make_run(checkpoints)) == [1, 3]
+    assert worth_keeping(make_run(checkpoints, fairness=None)) == [1]
 
 
 def test_averages_errors_and_references():

@@ -13,13 +13,14 @@ import orjson
 
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import LEAST_ROWS
 
 Record = dict[str, Any]
 
 FORMAT_VERSION = 1
 IN, OUT = 0, 1
 METRIC_INDEX = {name: index for index, name in enumerate(metrics.METRICS)}
-_HEADER = {"format", "threads"}  # numbers that do not change between checkpoints
+_HEADER = {"format", "protocol", "threads"}  # numbers that do not change between checkpoints
 _MEASUREMENT = re.compile(r"env\d+_(in|out)_")
 
 
@@ -33,6 +34,7 @@ class Run:
     counts: np.ndarray | None  # checkpoint × environment × (in, out) × group × label × prediction
     folder: Path | None = None
     packed_samples: dict[str, str] = field(default_factory=dict)  # base64, by file name
+    own: dict[str, np.ndarray] = field(default_factory=dict)  # a user's metrics, each shaped as one of ours
 
     @classmethod
     def from_records(cls, records: list[Record], folder: Path | None = None) -> "Run":
@@ -48,21 +50,42 @@ class Run:
         ]
         num_envs = next(env for env in range(len(last)) if f"env{env}_in_acc" not in last)
         splits = [f"env{env}_{part}" for env in range(num_envs) for part in ("in", "out")]
-        keys = [f"{split}_{metric}" for split in splits for metric in metrics.METRICS]
-        values = np.array([list(map(record.get, keys)) for record in records], float)
-        counts = None
+        shape, counts = (len(records), num_envs, 2), None
         if "env0_in_counts" in last:
             counts = np.array(
                 [[record[f"{split}_counts"] for split in splits] for record in records], np.int32
             )
-            counts = counts.reshape(len(records), num_envs, 2, *counts.shape[2:])
-        return cls(
+            counts = counts.reshape(*shape, *counts.shape[2:])
+        recorded = {}
+        for name in [*_stored_metrics(counts), *last.get("own_metrics", [])]:
+            keys = [f"{split}_{name}" for split in splits]
+            recorded[name] = np.array([list(map(record.get, keys)) for record in records], float).reshape(
+                shape
+            )
+        run = cls._of(
             {name: value for name, value in plain.items() if name not in varying},
             {name: [record.get(name) for record in records] for name in varying},
-            values.reshape(len(records), num_envs, 2, -1),
+            recorded,
             counts,
-            folder,
         )
+        run.folder = folder
+        return run
+
+    @classmethod
+    def _of(cls, header: Record, series: Record, stored: Record, counts: np.ndarray | None) -> "Run":
+        """Folders and packs are both read through here, so they give the same figures."""
+        values = {name: np.array(value, float) for name, value in stored.items()}
+        if counts is not None:
+            sizes = counts.sum((-2, -1))
+            for value in values.values():
+                value[sizes.sum(-1) < LEAST_ROWS] = np.nan
+            if "protocol" not in header and "auc_fair" in values:  # version 1 compared groups of any size
+                values["auc_fair"][((sizes > 0) & (sizes < LEAST_ROWS)).any(-1)] = np.nan
+            values |= measured(counts, header)
+        missing = np.full_like(values["acc"], np.nan)
+        stacked = np.stack([values.get(name, missing) for name in metrics.METRICS], -1)
+        own = {name: values.get(name, missing) for name in header.get("own_metrics", [])}
+        return cls(header, series, stacked, counts, own=own)
 
     @property
     def args(self) -> Record:
@@ -88,31 +111,56 @@ class Run:
     def overrides(self) -> Record:
         return json.loads(self.args.get("hparams") or "{}")
 
+    def metric(self, name: str) -> np.ndarray:
+        """By checkpoint × environment × (in, out). A metric that the run lacks is undefined."""
+        if name in METRIC_INDEX:
+            return self.values[..., METRIC_INDEX[name]]
+        return self.own.get(name, np.full(self.values.shape[:-1], np.nan))
+
     def samples(self) -> dict[str, bytes]:
         """The pictures or table of T's samples, for the runs that kept them."""
         files = self.folder.glob("samples.*") if self.folder else []
         stored = {name: base64.b64decode(text) for name, text in self.packed_samples.items()}
         return stored | {path.name: path.read_bytes() for path in files}
 
-    def packed(self) -> Record:
+    def packed(self, samples: bool = False) -> Record:
         """Metrics that follow from the counts are not stored, nor are the folders that it ran in."""
-        stored = metrics.METRICS if self.counts is None else metrics.SCORE_METRICS
         args = {name: value for name, value in self.args.items() if name not in ("data_dir", "output_dir")}
+        files = self.samples() if samples else {}
         return {
             "header": self.header | {"args": args, "job": self.id},
             "series": self.series,
-            "values": {name: self.values[..., METRIC_INDEX[name]].tolist() for name in stored},
+            "values": {
+                name: self.metric(name).tolist() for name in [*_stored_metrics(self.counts), *self.own]
+            },
             "counts": None if self.counts is None else self.counts.tolist(),
-            "samples": {name: base64.b64encode(content).decode() for name, content in self.samples().items()},
+            "samples": {name: base64.b64encode(content).decode() for name, content in files.items()},
         }
 
     @classmethod
     def unpacked(cls, stored: Record) -> "Run":
         counts = None if stored["counts"] is None else np.array(stored["counts"], np.int32)
-        values = {} if counts is None else metrics.from_counts(counts)
-        values |= {name: np.array(value, float) for name, value in stored["values"].items()}
-        stacked = np.stack([values[name] for name in metrics.METRICS], -1)
-        return cls(stored["header"], stored["series"], stacked, counts, None, stored["samples"])
+        run = cls._of(stored["header"], stored["series"], stored["values"], counts)
+        run.packed_samples = stored["samples"]
+        return run
+
+
+def measured(counts: np.ndarray, header: Record) -> dict[str, np.ndarray]:
+    """The figures that a run's counts give. A split that is too small gives none."""
+    values = metrics.from_counts(counts, LEAST_ROWS, least_in_cell(header))
+    small = counts.sum((-3, -2, -1)) < LEAST_ROWS
+    if small.any():
+        return {name: np.where(small, np.nan, value) for name, value in values.items()}
+    return values
+
+
+def least_in_cell(header: Record) -> int:
+    """Version 1 states no protocol, and its error rates stay as they were released."""
+    return LEAST_ROWS if "protocol" in header else 0
+
+
+def _stored_metrics(counts: np.ndarray | None) -> tuple[str, ...]:
+    return tuple(metrics.METRICS) if counts is None else metrics.SCORE_METRICS
 
 
 def read_records(path: Path) -> list[Record]:
