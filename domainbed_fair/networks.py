@@ -190,6 +190,8 @@ def check_backbone(hparams: Mapping[str, Any]) -> None:
     name, weights = backbone_name(hparams), hparams["backbone_weights"]
     if weights not in NAMED_WEIGHTS and not Path(weights).is_file():
         raise UserError(f"backbone_weights must be 'pretrained', 'random' or a file, and {weights!r} is none")
+    if name in OWN_BACKBONES and hparams.get("freeze_backbone"):
+        raise UserError("freeze_backbone needs a pretrained backbone, such as resnet18")
     if name in OWN_BACKBONES or (name in TIMM_TAGS and weights in NAMED_WEIGHTS):
         return
     _check_timm_name(name, weights)
@@ -213,10 +215,15 @@ def _check_timm_name(name: str, weights: str) -> None:
 @torch.no_grad()
 def _try_timm_model(name: str, weights: str, size: int) -> None:
     """timm's models object in many ways, some only once they see an image. Nothing is downloaded."""
+    import timm
+
     torch.default_generator.manual_seed(seed_from(name))
     try:
         blank = _timm_model(name, "random", (size, size)).eval()
         blank(torch.zeros(1, 3, size, size))
+        if weights != "random" and _must_be_built_for(name, (size, size)):  # can its weights be resampled?
+            overlay = {"state_dict": timm.create_model(name).state_dict()}
+            timm.create_model(name, True, pretrained_cfg_overlay=overlay, img_size=(size, size))
     except Exception as error:
         own_size = _timm_settings(name).input_size[-1]
         raise UserError(

@@ -53,6 +53,8 @@ def test_a_vits_safetensors_file_is_read(tmp_path):
         (settings("resnet18.a9_in1k"), "unknown backbone 'resnet18.a9_in1k'; the nearest is 'resnet18.a"),
         (settings("resnet81"), "unknown backbone"),
         (settings("test_vit", 8), "cannot take image_size 8; its own is 160"),
+        (settings("gmlp_s16_224", 32, "pretrained"), "cannot take image_size 32; its own is 224"),
+        (settings("small_cnn") | {"freeze_backbone": True}, "needs a pretrained backbone"),
         (settings("resnet200", weights="pretrained"), "no pretrained resnet200"),
         (settings("test_resnet", weights=__file__), "does not hold the weights"),
     ],

@@ -14,7 +14,6 @@ from domainbed_fair.data.inputs import image_inputs
 from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.devices import precision_used, uses_bfloat16
-from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, without_paths
 from domainbed_fair.lib.progress import progress
 
@@ -22,8 +21,6 @@ from domainbed_fair.lib.progress import progress
 def frozen_backbone(
     hparams: Mapping[str, Any], bfloat16: bool, load_pretrained: bool = True
 ) -> networks.Backbone:
-    if networks.backbone_name(hparams) in networks.OWN_BACKBONES:
-        raise UserError("freeze_backbone needs a pretrained backbone, such as resnet18")
     shape = 3, hparams["image_size"], hparams["image_size"]
     data = DataInfo(shape, "image", np.ones((1, 2, 2)), bfloat16=bfloat16, load_pretrained=load_pretrained)
     with torch.random.fork_rng([]):
