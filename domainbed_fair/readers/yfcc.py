@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import heapq
+import itertools
 import urllib.parse
 import zlib
 from collections.abc import Iterator
@@ -89,12 +90,14 @@ def _draw(paths: list[Path], per_period: int) -> list[Photo]:
         if outdoor is not None and country:
             photo = Photo(fields[2].decode(), int(outdoor), int(country in NORTH_AMERICA), period)
             (heapq.heappush if len(heap) < per_period else heapq.heappushpop)(heap, (rank, photo))
+    if not any(heaps):
+        raise UserError(f"no photo in {paths[0].parent} has a year, a country and an indoor or outdoor tag")
     return [photo for heap in heaps for _, photo in sorted(heap)]
 
 
 def _lines_in_step(paths: list[Path]) -> Iterator[tuple[list[bytes], bytes, bytes]]:
     try:
-        for number, lines in enumerate(zip(*map(_lines, paths), strict=True), 1):
+        for number, lines in enumerate(itertools.zip_longest(*map(_lines, paths), fillvalue=b""), 1):
             fields = lines[0].split(b"\t")
             (tag_id, _, tags), (place_id, _, places) = (line.partition(b"\t") for line in lines[1:])
             if len(fields) != FIELDS:
@@ -117,8 +120,8 @@ def _lines(path: Path) -> Iterator[bytes]:
         if file.peek(3).startswith(codecs.BOM_UTF8):
             file.read(3)
         for line in file:
-            if line := line.rstrip(b"\r\n"):
-                yield line
+            if not line.isspace():
+                yield line.rstrip()
 
 
 def _is_outdoor(tags: bytes) -> bool | None:
