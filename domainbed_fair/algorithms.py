@@ -6,10 +6,13 @@ inherited, it lets a GPU replay its steps: it promises that those of one `phase`
 """
 
 import copy
+import dataclasses
+import importlib.util
+import inspect
 import itertools
 import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -17,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses, networks
+from domainbed_fair.adapters import foreign
 from domainbed_fair.data import augment
 from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.data.data_info import DataInfo, with_data
@@ -29,6 +33,7 @@ from domainbed_fair.generators.translators import Translators
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.optim import correlation_shift
 from domainbed_fair.optim.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
 from domainbed_fair.optim.parity import ParityCorrection, independence_weights
@@ -39,27 +44,64 @@ Terms = dict[str, Tensor]
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
 _CLASSES: dict[str, type["Algorithm"]] = {}
+_ADAPTED: dict[str, tuple[Any, type["Algorithm"]]] = {}
 ALGORITHMS: list[str] = []
 
 
 def get_algorithm_class(name: str) -> type["Algorithm"]:
-    """A class by its name, in any of the papers' spellings, or as `file.py:Class` or `module:Class`."""
-    if ":" in name:
-        return plugins.load_class(name, Algorithm)
-    return _CLASSES[pick("algorithm", "GroupDRO" if name.casefold() == "gdro" else name, _CLASSES)]
+    """A class by its name, in any of the papers' spellings, or as `file.py:name` or `module:name`."""
+    if ":" not in name:
+        return _CLASSES[pick("algorithm", "GroupDRO" if name.casefold() == "gdro" else name, _CLASSES)]
+    wanted = "an Algorithm, a class of DomainBed's, a scikit-learn classifier or a function that returns one"
+    found = plugins.load("algorithm", name, wanted, _may_be_algorithm)
+    if inspect.isclass(found) and issubclass(found, Algorithm):
+        return found
+    spec = plugins.absolute(name)
+    if spec not in _ADAPTED or _ADAPTED[spec][0] is not found:
+        _ADAPTED[spec] = found, _adapt(found, spec)
+    return _ADAPTED[spec][1]
 
 
-def name_of(algorithm: type["Algorithm"]) -> str:
-    """What `get_algorithm_class` finds this class by."""
-    if algorithm.__module__ == __name__:
-        return algorithm.__name__
-    if spec := plugins.spec_of(algorithm):
+def name_of(algorithm: Any) -> str:
+    """What `get_algorithm_class` finds this class, or this scikit-learn classifier, by."""
+    if inspect.isclass(algorithm) and (spec := vars(algorithm).get("SPEC")):
         return spec
+    if inspect.isclass(algorithm) and algorithm.__module__ == __name__:
+        return algorithm.__name__
+    if hasattr(algorithm, "__name__") and (spec := plugins.spec_of(algorithm)):
+        return spec
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
+        return name_of(_adapt(algorithm, None))
     if _CLASSES.get(algorithm.__name__) is not algorithm:
         raise UserError(
             f"another algorithm is called {algorithm.__name__}; rename yours, or put it in a file"
         )
     return algorithm.__name__
+
+
+def _module_of(spec: str) -> str:
+    return plugins.load_object(f"{spec.rpartition(':')[0]}:__name__")
+
+
+def _may_be_algorithm(found: Any) -> bool:
+    return hasattr(found, "fit") or inspect.isfunction(found) or foreign.is_foreign(found)
+
+
+def _adapt(found: Any, spec: str | None) -> type["Algorithm"]:
+    """The class that runs another library's learner. With no `spec`, it is registered under its own name."""
+    if foreign.is_foreign(found):
+        base, name = _Foreign, found.__name__
+        members: dict[str, Any] = {"FOREIGN": foreign.Foreign(found)}
+    else:
+        from domainbed_fair.adapters import estimators
+
+        estimator = estimators.made_by(found, spec or type(found).__name__)
+        base, name = _Estimator, type(estimators.final_step(estimator)).__name__  # type: ignore[assignment]
+        members = {"UNFITTED": estimator} | ({} if spec else {"SETTINGS": estimators.settings(estimator)})
+    if spec:
+        name = spec.rpartition(":")[2]
+        members |= {"SPEC": spec, "DEFINED_BY": (_module_of(spec), name)}
+    return type(name, (base,), {**members, "__module__": foreign.__package__})
 
 
 class Algorithm(nn.Module):
@@ -69,6 +111,9 @@ class Algorithm(nn.Module):
     FAIRNESS: str | None = None  # the metric that selects its checkpoints; None selects by accuracy
     MIN_SOURCES: ClassVar[int] = 1
     REPLAYED: ClassVar[bool] = False
+    ITERATIVE: ClassVar[bool] = True  # if not, `prepare` does all the fitting, and a job takes no steps
+    VERSION: ClassVar[int] = 1  # raise it when a change alters the numbers; see docs/versions.md
+    DEFINED_BY: ClassVar[tuple[str, str] | None] = None  # the module and name of what an adapter runs
 
     def __init__(
         self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
@@ -79,7 +124,7 @@ class Algorithm(nn.Module):
     def __init_subclass__(cls, replayed: bool = False) -> None:
         cls.REPLAYED = replayed
         built_in = cls.__name__ in _CLASSES and _CLASSES[cls.__name__].__module__ == __name__
-        if not cls.__name__.startswith("_") and not built_in:
+        if not (cls.__name__.startswith("_") or built_in or cls.DEFINED_BY):
             _CLASSES[cls.__name__] = cls
             ALGORITHMS[:] = _CLASSES
 
@@ -87,6 +132,10 @@ class Algorithm(nn.Module):
     def unsupported(cls, data: DataInfo) -> str | None:
         """Why it makes no sense on this data, if so."""
         return f"needs {cls.MIN_SOURCES} source domains" if data.num_domains < cls.MIN_SOURCES else None
+
+    @property
+    def rows_a_step(self) -> int:
+        return self.hparams["batch_size"] * self.hparams.data.num_domains
 
     def prepare(self, train: Rows) -> None:
         """A first stage. It runs again when a job resumes, so cache what is slow."""
@@ -270,10 +319,8 @@ class CORAL(ERM, replayed=True):
 
     def objective(self, batch: Batch) -> Terms:
         features = self.featurizer(batch.x)
-        nll, penalty = (
-            F.cross_entropy(self.classifier(features), batch.y),
-            self.distance(batch.split(features)),
-        )
+        nll = F.cross_entropy(self.classifier(features), batch.y)
+        penalty = self.distance(batch.split(features))
         return {"loss": nll + self.hparams["mmd_gamma"] * penalty, "nll": nll, "penalty": penalty}
 
 
@@ -306,10 +353,8 @@ class DANN(ERM, replayed=True):
 
     def build(self, data: DataInfo) -> None:
         given, betas = self.hparams, (float(self.hparams["beta1"]), 0.9)
-        lr, decay = (
-            given[name] if given[f"{name}_g"] is None else given[f"{name}_g"]
-            for name in ("lr", "weight_decay")
-        )
+        lr = given["lr"] if given["lr_g"] is None else given["lr_g"]
+        decay = given["weight_decay"] if given["weight_decay_g"] is None else given["weight_decay_g"]
         self.discriminator = networks.DomainDiscriminator(self.featurizer.n_outputs, given, self.CONDITIONAL)
         self.optimizer = adam([self.network], lr, decay, betas=betas)
         self.discriminator_optimizer = adam(
@@ -332,10 +377,8 @@ class DANN(ERM, replayed=True):
                 self.discriminator_optimizer,
                 self.discriminator_loss(features.detach().requires_grad_(), batch),
             )
-        nll, disc_loss = (
-            F.cross_entropy(self.classifier(features), batch.y),
-            self.discriminator_loss(features, batch),
-        )
+        nll = F.cross_entropy(self.classifier(features), batch.y)
+        disc_loss = self.discriminator_loss(features, batch)
         return {"loss": nll - self.hparams["lambda"] * disc_loss, "nll": nll, "disc_loss": disc_loss}
 
 
@@ -542,10 +585,8 @@ class FEDORAPlus(ERM, replayed=True):
         "weight_averaging": 0.99,
         "pooled_batches": True,  # or a small domain's rows are learned by heart
         "quantile_bins": 64,
-        "lr": ByKind(
-            table=LogUniform(3e-4, 1e-2, default=3e-3),
-            small_image=networks.LEARNING_RATE.small_image,
-            image=networks.LEARNING_RATE.image,
+        "lr": dataclasses.replace(
+            networks.LEARNING_RATE, table=dataclasses.replace(networks.LEARNING_RATE.table, default=3e-3)
         ),
         "synthetic_hue": 0.5,  # as a share of a circle; 0 makes no synthetic domain
         "synthetic_independence": True,
@@ -559,7 +600,8 @@ class FEDORAPlus(ERM, replayed=True):
         return "needs sources × classes × groups² to be at most a million" if too_many else None
 
     def build(self, data: DataInfo) -> None:
-        given, self.steps = self.hparams, Counter()
+        given = self.hparams
+        self.steps = Counter()
         counts = data.cell_counts if given["parity_per_domain"] else data.cell_counts.sum(0, keepdims=True)
         ratio = min(given["fairness_level"] + given["parity_margin"], 1)
         self.correction = ParityCorrection(counts, ratio, given["parity_dual_lr"], given["parity_pooling"])
@@ -567,21 +609,24 @@ class FEDORAPlus(ERM, replayed=True):
         self.heads = networks.WithSecondHead(self.featurizer, self.classifier, self.synthetic_cell + 1)
         self.also_train(self.heads.head)
         self.average = WeightAverage(self.heads, given["weight_averaging"])
-        weights = independence_weights(data.cell_counts) ** given["synthetic_independence"]
+        weights = independence_weights(data.cell_counts)
+        if not given["synthetic_independence"]:
+            weights = torch.ones_like(weights)
         self.register_buffer("synthetic_weights", weights, persistent=False)
 
     def batches(self, train: Rows) -> Iterator[Batch]:
         if not self.hparams["pooled_batches"]:
             return super().batches(train)
-        rows = self.hparams["batch_size"] * self.hparams.data.num_domains
-        return train.batches(rows, torch.zeros_like(train.domain), self.hparams["class_balanced"])
+        return train.batches(self.rows_a_step, torch.zeros_like(train.domain), self.hparams["class_balanced"])
 
     def phase(self) -> Hashable:
         """Whether the correction has begun."""
         return int(self.steps.count) >= self.hparams["parity_start"] * self.hparams.data.total_steps
 
     def objective(self, batch: Batch) -> Terms:
-        cells = (batch.domain * self.hparams.data.num_groups + batch.z) % self.synthetic_cell
+        cells = batch.z
+        if self.hparams["parity_per_domain"]:
+            cells = batch.domain * self.hparams.data.num_groups + batch.z
         self.average.follow(self.heads)
         if self.phase():
             self.correction.ascend(*self.uncorrected(batch.x), cells)
@@ -639,18 +684,18 @@ class EIIL(IRM, replayed=True):
             self.environment, self.shares = torch.zeros_like(train.y), self.shares.sort(descending=True)[0]
 
     def batches(self, train: Rows) -> Iterator[Batch]:
-        rows = self.hparams["batch_size"] * self.hparams.data.num_domains
-        return train.batches(max(rows // (int(self.environment.max()) + 1), 1), self.environment)
+        environments = int(self.environment.max()) + 1
+        return train.batches(max(self.rows_a_step // environments, 1), self.environment)
 
     def objective(self, batch: Batch) -> Terms:
-        logits, environment, weight = (
-            self.predict(batch.x),
-            self.environment[batch.index],
-            self.penalty_weight(),
-        )
+        logits, environment = self.predict(batch.x), self.environment[batch.index]
+        weight = self.penalty_weight()
         risks = losses.cell_means(F.cross_entropy(logits, batch.y, reduction="none"), environment, 2)[0]
         gradients = losses.cell_means(losses.scale_gradients(logits, batch.y), environment, 2)[0]
-        nll, penalty = risks @ self.shares, gradients.square() @ self.shares * self.shares.all()
+        nll = risks @ self.shares
+        penalty = torch.where(
+            self.shares.all(), gradients.square() @ self.shares, 0
+        )  # none for one environment
         return {"loss": (nll + weight * penalty) / max(weight, 1), "nll": nll, "penalty": penalty}
 
 
@@ -692,7 +737,8 @@ class FTCS(ERM, replayed=True):
         return None if data.num_classes == data.num_groups == 2 else "needs two classes and two groups"
 
     def build(self, data: DataInfo) -> None:
-        self.FAIRNESS, self.steps = losses.NOTIONS[self.hparams["fair_notion"]], Counter()
+        self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
+        self.steps = Counter()
         self.register_buffer("group_shares", torch.full((2,), 0.5))
 
     def prepare(self, train: Rows) -> None:
@@ -703,15 +749,15 @@ class FTCS(ERM, replayed=True):
         self.group_shares = losses.cell_means(self.rows.z.float(), self.rows.y, 2)[0]
 
     def batches(self, train: Rows) -> Iterator[Batch]:
-        cells, positive_share = (
-            Cells(2 * self.rows.y + self.rows.z, 4, train.generator),
-            self.rows.y.float().mean(),
-        )
-        size = self.hparams["batch_size"] * self.hparams.data.num_domains
+        cells = Cells(2 * self.rows.y + self.rows.z, 4, train.generator)
+        positive_share = self.rows.y.float().mean()
         while True:
-            for_label, for_group = torch.rand(2, size, generator=train.generator, device=train.device)
+            for_label, for_group = torch.rand(
+                2, self.rows_a_step, generator=train.generator, device=train.device
+            )
             y = (for_label < positive_share).long()
-            yield self.rows.take(cells.draw(2 * y + (for_group < self.group_shares[y])))
+            z = (for_group < self.group_shares[y]).long()
+            yield self.rows.take(cells.draw(2 * y + z))
 
     def phase(self) -> Hashable:
         """Whether the step also moves the shares."""
@@ -832,9 +878,8 @@ class CFair(LAFTR, replayed=True):
         totals, filled = losses.cell_means(
             weights * by_class.gather(0, batch.y[None])[0], batch.y, len(by_class)
         )
-        return (
-            totals / losses.cell_means(weights, batch.y, len(by_class))[0].clamp(min=1e-6)
-        ).sum() / filled.sum()
+        mean_weights = losses.cell_means(weights, batch.y, len(by_class))[0].clamp(min=1e-6)
+        return (totals / mean_weights).sum() / filled.sum()
 
 
 class _DomainAdversary(LAFTR):
@@ -916,6 +961,147 @@ class FCR(_FairConsistency, LAFTR, replayed=True):
 
 class FCR_CFair(_FairConsistency, CFair, replayed=True):
     """CFair with fair consistency regularisation."""
+
+
+# Other libraries' learners. scikit-learn takes a second to import, so each method imports what it needs.
+
+
+class _Estimator(Algorithm):
+    """A scikit-learn classifier on the encoded table. A subclass gives `make_estimator`."""
+
+    HPARAMS = {"quantile_bins": 254}  # with their 255 edges, as fine as boosting's own bins
+    ITERATIVE = False
+    UNFITTED: ClassVar[Any] = None
+    scorer: Any
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return None if data.is_table else "needs a table, or images under freeze_backbone"
+
+    def make_estimator(self) -> Any:
+        return self.UNFITTED
+
+    def row_weights(self, train: Rows) -> Tensor | None:
+        return getattr(train, "weight", None)
+
+    def prepare(self, train: Rows) -> None:
+        from domainbed_fair.adapters import estimators
+
+        data, weights = self.hparams.data, self.row_weights(train)
+        self.scorer = estimators.fit(
+            self.make_estimator(),
+            train.map(torch.clone).cpu().numpy(),
+            train.y.cpu().numpy(),
+            data.encoding,
+            data.num_classes,
+            seed=np.random.randint(1 << 31),
+            groups=train.z.cpu().numpy(),
+            weights=None if weights is None else weights.double().cpu().numpy(),
+        )
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
+        return {}
+
+    def predict(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self.scorer.logits(x.cpu().numpy())).to(x.device)
+
+
+class GradientBoosting(_Estimator):
+    """scikit-learn's histogram-based boosted trees."""
+
+    HPARAMS = {
+        "tree_lr": LogUniform(0.03, 0.3, default=0.1),
+        "trees": 100,
+        "tree_leaves": Choice([7, 15, 31, 63], default=31),
+        "leaf_rows": Choice([LEAST_ROWS, 50, 100], default=LEAST_ROWS),  # the fewest that a leaf may hold
+    }
+
+    def make_estimator(self) -> Any:
+        from sklearn.ensemble import HistGradientBoostingClassifier
+
+        return HistGradientBoostingClassifier(
+            learning_rate=self.hparams["tree_lr"],
+            max_iter=self.hparams["trees"],
+            max_leaf_nodes=self.hparams["tree_leaves"],
+            min_samples_leaf=self.hparams["leaf_rows"],
+            early_stopping=False,  # or it would depend on the table's size
+        )
+
+
+class Reweighing(GradientBoosting):
+    """Boosting on rows weighted so that z tells nothing of y (Kamiran and Calders, 2012)."""
+
+    FAIRNESS = "dp"
+
+    def row_weights(self, train: Rows) -> Tensor:
+        data, given = self.hparams.data, super().row_weights(train)
+        weights = torch.ones(len(train), device=train.device) if given is None else given
+        cells = train.y * data.num_groups + train.z
+        totals = np.bincount(cells.cpu(), weights.cpu(), data.num_classes * data.num_groups)
+        by_cell = independence_weights(totals.reshape(1, data.num_classes, data.num_groups))
+        return weights * by_cell.flatten().to(train.device)[cells]
+
+
+class Fairlearn(GradientBoosting):
+    """fairlearn's exponentiated-gradient reduction over boosting (Agarwal et al., 2018)."""
+
+    HPARAMS = {
+        "fair_notion": Option(list(losses.NOTIONS), default="demographic_parity"),
+        "parity_bound": LogUniform(0.003, 0.1, default=0.015),  # between a group's rate and that of all rows
+    }
+    FAIRNESS: str | None = "dp"
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        if not importlib.util.find_spec("fairlearn"):
+            return "needs the fairlearn package: pip install 'domainbed_fair[fairlearn]'"
+        return "needs two classes" if data.num_classes != 2 else super().unsupported(data)
+
+    def make_estimator(self) -> Any:
+        from fairlearn import reductions
+
+        self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
+        constraint = {
+            "demographic_parity": reductions.DemographicParity,
+            "equal_opportunity": reductions.TruePositiveRateParity,
+            "equalized_odds": reductions.EqualizedOdds,
+        }[self.hparams["fair_notion"]]
+        bounded = constraint(difference_bound=self.hparams["parity_bound"])
+        return reductions.ExponentiatedGradient(super().make_estimator(), bounded)
+
+
+class _Foreign(Algorithm):
+    """An unchanged class of DomainBed or of a fork, on our featurizer."""
+
+    FOREIGN: ClassVar[foreign.Foreign]
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.inner = self.FOREIGN.build(self.hparams)
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return cls.FOREIGN.failure(data)
+
+    def train(self, mode: bool = True) -> Self:
+        """DomainBed passes no `mode`, and some of its classes take none."""
+        self.training = mode
+        if mode:
+            self.inner.train()
+        else:
+            self.inner.eval()
+        return self
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
+        pairs = [(x.contiguous(), y) for x, y in minibatches]
+        with self.FOREIGN.adapted(self.hparams):
+            return self.inner.update(pairs, None if unlabeled is None else list(unlabeled)) or {}
+
+    def predict(self, x: Tensor) -> Tensor:
+        with self.FOREIGN.adapted(self.hparams):
+            return self.inner.predict(x.contiguous())
 
 
 BUILT_IN = tuple(ALGORITHMS)

@@ -5,11 +5,13 @@ the dataset's `HPARAMS` (for names that the job has), and `--hparams`.
 """
 
 import math
-import random
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from domainbed_fair import algorithms, datasets, networks
+from domainbed_fair.adapters import foreign, reading
 from domainbed_fair.lib.distributions import (
     ByKind,
     Choice,
@@ -22,7 +24,7 @@ from domainbed_fair.lib.distributions import (
     declared_hparams,
 )
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.lib.hashing import seed_from
+from domainbed_fair.lib.job_args import LEAST_ROWS
 
 __all__ = ["ByKind", "Choice", "LogUniform", "Option", "Uniform", "default_hparams", "random_hparams"]
 
@@ -34,6 +36,9 @@ FROZEN_ROWS_A_STEP = 128  # thousands of features let a network learn its rows b
 AT_LEAST = {
     **dict.fromkeys(["batch_size", "pretrain_batch_size", "mlp_width", "adversary_width"], 1),
     **dict.fromkeys(["n_meta_test", "ftcs_update_every", "ftcs_update_rows", "t_code_size"], 1),
+    "trees": 1,
+    "tree_leaves": 2,
+    "leaf_rows": LEAST_ROWS,
     "mlp_depth": 2,
     "generator_width": 4,
     "image_size": 16,
@@ -55,18 +60,29 @@ def random_hparams(algorithm: str, dataset: str, seed: int) -> dict[str, Any]:
 def draw(
     algorithm: AlgorithmClass, dataset: DatasetClass, seed: int | None, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The defaults if `seed` is None. Each draw is seeded by its name, so that none disturbs another."""
+    """The defaults if `seed` is None."""
     return {
-        name: declared.default if seed is None else declared.sample(random.Random(seed_from(seed, name)))
+        name: declared.default if seed is None else declared.draw(seed, name)
         for name, declared in search_space(algorithm, dataset, overrides).items()
     } | dict(overrides)
+
+
+def draws_differ(algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]) -> bool:
+    """False for a learner that takes no steps and has nothing left to search: one draw is then enough."""
+    space = search_space(algorithm, dataset, overrides)
+    searched = {name for name, declared in space.items() if type(declared) not in (Distribution, Option)}
+    return algorithm.ITERATIVE or bool(searched - overrides.keys())
 
 
 def search_space(
     algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
 ) -> dict[str, Distribution]:
     kind = dataset.kind(overrides)
-    space = _shared(kind, dataset) | dataset.DATA_HPARAMS | declared_hparams(algorithm)
+    shared = _shared(kind, dataset) if algorithm.ITERATIVE else {}
+    space = shared | dataset.DATA_HPARAMS | declared_hparams(algorithm)
+    if issubclass(algorithm, algorithms._Foreign):
+        steps = dataset.N_STEPS if kind == dataset.KIND else datasets.lengths_for(kind).N_STEPS
+        space |= algorithm.FOREIGN.search_space(kind, steps, space)
     if kind == dataset.KIND:  # a dataset's own defaults are not meant for its frozen features
         space |= {name: value for name, value in dataset.HPARAMS.items() if name in space}
     return {name: as_distribution(declared, kind) for name, declared in space.items()}
@@ -75,18 +91,24 @@ def search_space(
 def applicable(
     algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The overrides that this algorithm has on this dataset, checked.
-
-    A plug-in that declares no hyperparameters takes any, since it may be written for DomainBed.
-    """
+    """The overrides that this algorithm has on this dataset, checked."""
     space = search_space(algorithm, dataset, overrides)
-    own = [parent for parent in algorithm.__mro__ if parent.__module__ != algorithms.__name__]
-    takes_any = algorithm in own and not any("HPARAMS" in vars(parent) for parent in own)
+    texts = _undeclared_texts(algorithm) if overrides.keys() - space.keys() else set()
     return {
         name: _checked(name, value, space[name]) if name in space else value
         for name, value in overrides.items()
-        if name in space or takes_any
+        if name in space or reading.is_read(name, texts)
     }
+
+
+def _undeclared_texts(algorithm: AlgorithmClass) -> set[str]:
+    """A plug-in with no HPARAMS may be written for DomainBed: it takes the keys that its code reads."""
+    if issubclass(algorithm, algorithms._Foreign):
+        return algorithm.FOREIGN.texts
+    own = [parent for parent in algorithm.__mro__ if parent.__module__ != algorithms.__name__]
+    if algorithm not in own or any("HPARAMS" in vars(parent) for parent in own):
+        return set()
+    return reading.mentions(parent for parent in own if parent not in nn.Module.__mro__)
 
 
 def _shared(kind: Kind, dataset: DatasetClass) -> dict[str, Any]:
@@ -130,6 +152,8 @@ def _checked(name: str, value: Any, declared: Distribution) -> Any:
         searched_over_reals = isinstance(declared, Uniform | LogUniform) and not getattr(
             declared, "integer", False
         )
+        if isinstance(declared, foreign.Registered):  # a whole default says nothing of what it allows
+            return value
         if isinstance(default, float) or searched_over_reals:
             return float(value)
         if value != int(value):

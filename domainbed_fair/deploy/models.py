@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,20 +16,31 @@ import torch
 from torch import Tensor, nn
 
 from domainbed_fair import algorithms
+from domainbed_fair.adapters.foreign import own_random_streams
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.inputs import image_inputs, table_inputs
 from domainbed_fair.data.samples import Column
-from domainbed_fair.lib import devices
+from domainbed_fair.lib import devices, outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import write_atomically
+from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.metrics import METRICS
 from domainbed_fair.readers import embedding
 from domainbed_fair.training.loop import Training
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ESTIMATOR = "estimator"  # the architecture of a scikit-learn classifier that needs none of its user's code
+ROUNDING = {"float32": 1e-3, "bfloat16": 0.1}  # how far logits may move with the size of their batch
 _KEY = "domainbed_fair"
+_ROLES = {"held_out": {"in": "test", "out": "oracle"}, "source": {"in": "train", "out": "validation"}}
+# A job saves at many checkpoints, and builds the untrained classifiers that it compares with only once.
+_BLANKS: weakref.WeakKeyDictionary[Training, dict[type, Any]] = weakref.WeakKeyDictionary()
+
+
+class NotStorable(UserError):
+    """No file could predict what the records counted, or it would hold rows that nobody asked for."""
 
 
 @dataclass
@@ -36,90 +49,79 @@ class Model:
 
     classifier: algorithms.Algorithm
     info: dict[str, Any]
+    weights: dict[str, Tensor]  # the classifier's, as the file holds them
     backbone: nn.Module | None = None  # if it was frozen, and the classifier reads its features
 
     @classmethod
-    def of(cls, training: Training) -> Self:
-        """The model as it stands. Where ERM's network gives the same predictions, only that is kept."""
-        job, data, record = training.job, training.data, training.records[-1]
-        roles = {True: {"in": "test", "out": "oracle"}, False: {"in": "train", "out": "validation"}}
-        info = {
-            "format": FORMAT_VERSION,
-            **{
-                name: record[name]
-                for name in ("dataset", "algorithm", "classes", "groups", "hparams", "step")
-            },
-            "held_out": list(job.held_out),
-            "schema": training.rows.samples.schema,
-            "data": {
-                **vars(data),
-                "cell_counts": data.cell_counts.tolist(),
-                "encoding": dataclasses.asdict(data.encoding),
-            },
-            "metrics": {
-                f"{role} ({name})": {metric: record[f"env{env}_{part}_{metric}"] for metric in METRICS}
-                for env, name in enumerate(record["environments"])
-                for part, role in roles[name in job.held_out].items()
-            },
-        }
-        with torch.random.fork_rng([]):
-            plain = _as_erm(training)
-            backbone = (
-                embedding.frozen_backbone(job.hparams, False) if job.hparams.get("freeze_backbone") else None
+    def of(cls, training: Training, samples: bool = False, backbone: bool = True) -> Self:
+        """The model as it stands. Training goes on as if this had not been called.
+
+        `samples` allows a model that keeps training rows. `backbone=False` leaves a frozen backbone out.
+        """
+        job, trained, info = training.job, training.algorithm, _describe(training)
+        with own_random_streams():
+            if isinstance(trained, algorithms._Estimator):
+                info["architecture"], weights, holds_rows = _estimator_contents(training, info)
+            else:
+                info["architecture"], weights, holds_rows = _network_contents(training, info)
+        if holds_rows and not samples:
+            raise NotStorable(
+                f"{job.algorithm_name} keeps some of its training rows, which anyone with the file could "
+                "read; `export --samples` writes it all the same"
             )
-        built_in = type(training.algorithm).__module__ == algorithms.__name__
-        info["architecture"] = "ERM" if plain else job.algorithm_name if built_in else None
-        return cls(plain or training.algorithm, info, backbone)
+        info["holds_rows"] = holds_rows
+        model = cls(trained, info, weights)
+        if backbone and job.hparams.get("freeze_backbone"):
+            model.backbone = embedding.frozen_backbone(job.hparams, False)
+        return model
 
     def save(self, path: str | Path) -> None:
-        weights = {
-            f"{prefix}.{name}": value.detach().cpu().contiguous().clone()
-            for prefix, module in self._parts().items()
-            for name, value in module.state_dict().items()
-        }
+        outputs.check(path, outputs.MODEL)
+        tensors = {f"classifier.{name}": value for name, value in self.weights.items()}
+        if self.backbone:
+            tensors |= {f"backbone.{name}": value for name, value in _copied(self.backbone).items()}
         write_atomically(
-            Path(path), safetensors.torch.save(weights, {_KEY: orjson.dumps(self.info).decode()})
+            Path(path), safetensors.torch.save(tensors, {_KEY: orjson.dumps(self.info).decode()})
         )
 
     @classmethod
     def load(cls, path: str | Path, algorithm: str | None = None) -> Self:
-        """`algorithm` names the plug-in class, for the few models that ERM's network cannot hold."""
+        """`algorithm` names the user's code, for a model that cannot be built without it."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 info = orjson.loads((file.metadata() or {})[_KEY])
-        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            tensors = safetensors.torch.load_file(path)
+        except (OSError, KeyError, orjson.JSONDecodeError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} is not a model that `export` wrote: {error}") from error
         if info["format"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer domainbed_fair; upgrade to read it")
-        if info["architecture"] not in algorithms.BUILT_IN and not algorithm:
-            raise UserError(f"this model needs its own class: give --algorithm FILE.py:{info['algorithm']}")
-        hparams, stored, cpu = info["hparams"], info["data"], torch.device("cpu")
+        hparams, architecture = info["hparams"], info["architecture"]
         if ":" in hparams.get("backbone", ""):  # timm would fetch whatever such a name points to
             raise UserError(f"{path} names a backbone outside timm: {hparams['backbone']}")
-        bfloat16 = "precision" in hparams and devices.uses_bfloat16(hparams["precision"], cpu)
-        data = DataInfo(
-            tuple(stored["input_shape"]),
-            stored["kind"],
-            np.array(stored["cell_counts"]),
-            encoding=TableEncoding.from_json(stored["encoding"]),
-            adapting=stored["adapting"],
-            bfloat16=bfloat16 and stored["bfloat16"],
-            load_pretrained=False,
-        )
-        name = info["architecture"] if info["architecture"] in algorithms.BUILT_IN else str(algorithm)
-        with torch.random.fork_rng([]):
-            classifier = _instance(algorithms.get_algorithm_class(name), hparams, data)
-        backbone = (
-            embedding.frozen_backbone(hparams, bfloat16, False) if hparams.get("freeze_backbone") else None
-        )
-        model, weights = cls(classifier.eval(), info, backbone), safetensors.torch.load_file(path)
-        for prefix, module in model._parts().items():
-            own = {
-                name.removeprefix(f"{prefix}."): value
-                for name, value in weights.items()
-                if name.startswith(prefix)
-            }
-            module.load_state_dict(own)
+        if architecture == ESTIMATOR:
+            found: type[algorithms.Algorithm] = algorithms._Estimator
+        elif architecture in algorithms.BUILT_IN:
+            found = algorithms.get_algorithm_class(architecture)
+        elif algorithm:
+            found = algorithms.get_algorithm_class(algorithm)
+        else:
+            spec = info.get("plugin", f"FILE.py:{info['algorithm']}")
+            raise UserError(f"this model needs its own code: give --algorithm {spec}")
+        bfloat16 = "precision" in hparams and devices.uses_bfloat16(hparams["precision"], torch.device("cpu"))
+        weights = _under("classifier", tensors)
+        try:
+            with own_random_streams():
+                classifier = _blank(found, info, bfloat16)
+                _fill(classifier, weights, architecture)
+        except Exception as error:
+            made_with = f"; it was made with scikit-learn {info['sklearn']}" if "sklearn" in info else ""
+            raise UserError(f"{path} cannot be loaded: {_one_line(error)}{made_with}") from error
+        model = cls(classifier.eval(), info, weights)
+        if hparams.get("freeze_backbone"):
+            if not (stored := _under("backbone", tensors)):
+                raise UserError(f"{path} is a sweep's own file, without the backbone; use `export`")
+            model.backbone = embedding.frozen_backbone(hparams, bfloat16, False)
+            model.backbone.load_state_dict(stored)
         return model
 
     @property
@@ -135,7 +137,7 @@ class Model:
 
     def probabilities(self, x: np.ndarray, columns: tuple[Column, ...] = ()) -> np.ndarray:
         """Rows × classes, for rows in the form that `Samples` stores."""
-        device, rows = next(self.classifier.parameters()).device, np.arange(len(x))
+        device, rows = next(self.classifier.parameters(), torch.empty(0)).device, np.arange(len(x))
         if self.backbone:
             x = embedding.embed(self.backbone, x, device)
             columns = embedding.feature_columns(x.shape[1])
@@ -145,29 +147,206 @@ class Model:
             else image_inputs(x, rows, device)
         )
         blank = torch.zeros(len(x), dtype=torch.long, device=device)
-        logits = Rows(inputs, blank, blank, blank, str).map(self.classifier.eval().predict)
+        with _evaluating(self.classifier):
+            logits = Rows(inputs, blank, blank, blank, str).map(self.classifier.predict)
         return logits.cpu().double().softmax(1).numpy()
 
-    def _parts(self) -> dict[str, nn.Module]:
-        classifier = self.classifier.network if type(self.classifier) is algorithms.ERM else self.classifier
-        return {"classifier": classifier} | ({"backbone": self.backbone} if self.backbone else {})
+
+def _describe(training: Training) -> dict[str, Any]:
+    """Names no folder, and gives no count or metric of fewer than `LEAST_ROWS` rows."""
+    job, data, record = training.job, training.data, training.records[-1]
+    metrics = {}
+    for env, name in enumerate(record["environments"]):
+        for part, role in _ROLES["held_out" if name in job.held_out else "source"].items():
+            if np.sum(record[f"env{env}_{part}_counts"]) >= LEAST_ROWS:
+                metrics[f"{role} ({name})"] = {key: record[f"env{env}_{part}_{key}"] for key in METRICS}
+    place, _, name = job.args.algorithm.rpartition(":")
+    return {
+        "format": FORMAT_VERSION,
+        **{key: record[key] for key in ("dataset", "algorithm", "classes", "step")},
+        "plugin": f"{Path(place).name or 'FILE.py'}:{name}",
+        "groups": list(getattr(training.rows, "public_groups", record["groups"])),
+        "hparams": {
+            key: Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+            for key, value in job.hparams.items()
+        },
+        "held_out": list(job.held_out),
+        "schema": training.rows.samples.schema,
+        "data": {
+            **vars(data),
+            "cell_counts": np.where(data.cell_counts < LEAST_ROWS, 0, data.cell_counts).tolist(),
+            "encoding": dataclasses.asdict(data.encoding),
+        },
+        "metrics": metrics,
+    }
 
 
-def _instance(algorithm: type[algorithms.Algorithm], hparams: dict[str, Any], data: DataInfo) -> Any:
-    return algorithm(data.input_shape, data.num_classes, data.num_domains, HParams(hparams, data))
+def _estimator_contents(
+    training: Training, info: dict[str, Any]
+) -> tuple[str | None, dict[str, Tensor], bool]:
+    """The architecture, the weights, and whether they hold training rows."""
+    from domainbed_fair.adapters import storage
+
+    trained: Any = training.algorithm
+    info["sklearn"] = storage.library_version()
+    with _refusing(training):
+        stored = storage.dumps(trained.scorer, _own_module(type(trained)))
+        weights = {"skops": torch.frombuffer(bytearray(stored), dtype=torch.uint8)}
+        if _is_built_in(trained):
+            return type(trained).__name__, weights, False
+        own_code = (
+            storage.needs_own_code(stored) or type(trained).predict is not algorithms._Estimator.predict
+        )
+        if own_code and not (trained.DEFINED_BY or ":" in training.args.algorithm):
+            raise UserError("it is made of code that only this program has; put it in a file")
+        architecture = None if own_code else ESTIMATOR
+        loaded = _blank(type(trained) if own_code else algorithms._Estimator, info)
+        _fill(loaded, weights, architecture)
+        x = training.train.map(torch.clone).cpu()
+        _check_predictions(training, loaded, [training.train.subset(torch.arange(len(x))[:256])])
+        return architecture, weights, storage.holds_rows(trained.scorer, x.numpy())
+
+
+def _network_contents(training: Training, info: dict[str, Any]) -> tuple[str | None, dict[str, Tensor], bool]:
+    trained: Any = training.algorithm
+    blanks = _BLANKS.setdefault(training, {})
+
+    def blank(algorithm: type[algorithms.Algorithm]) -> Any:
+        if algorithm not in blanks:
+            blanks[algorithm] = _blank(algorithm, info, training.data.bfloat16).to(training.device)
+        return blanks[algorithm]
+
+    if _predicts_as_erm(trained) and (
+        _is_built_in(trained) or _same_layers(trained.network, blank(algorithms.ERM).network)
+    ):
+        return "ERM", _copied(trained.network), False
+    if _is_built_in(trained):
+        return type(trained).__name__, _copied(trained), False
+    with _refusing(training):
+        loaded = blank(type(trained))
+        held = loaded.state_dict().keys()  # what training has added since must not be needed
+        weights = {name: value for name, value in _copied(trained).items() if name in held}
+        _fill(loaded, weights, None)
+        _check_predictions(training, loaded, list(training.rows.measured.values()))
+    buffers = [value for name, value in trained.named_buffers() if name in weights]
+    return None, weights, any(value.shape[:1] == (len(training.train),) for value in buffers)
+
+
+def _is_built_in(trained: algorithms.Algorithm) -> bool:
+    return type(trained).__module__ == algorithms.__name__
+
+
+def _predicts_as_erm(trained: Any) -> bool:
+    methods = ["predict", "make_featurizer", "train", "eval"]
+    return isinstance(trained, algorithms.ERM) and all(
+        getattr(getattr(trained, name), "__func__", None) is getattr(algorithms.ERM, name) for name in methods
+    )
+
+
+def _same_layers(network: Any, reference: nn.Module) -> bool:
+    """Whether only the weights differ: not a layer's class, its settings, or its hooks."""
+
+    def layout(module: nn.Module) -> list[Any]:
+        weights = module.state_dict()
+        skipped = "training", "_parameters", "_buffers", "_modules", "pretrained_cfg", "default_cfg"
+        return [
+            [(name, value.shape, value.dtype) for name, value in weights.items()],
+            [(name, value.tolist()) for name, value in module.named_buffers() if name not in weights],
+            [
+                (
+                    name,
+                    type(layer),
+                    {key: repr(value) for key, value in vars(layer).items() if key not in skipped},
+                )
+                for name, layer in module.named_modules(remove_duplicate=False)
+            ],
+        ]
+
+    return isinstance(network, nn.Module) and layout(network) == layout(reference)
 
 
 @torch.no_grad()
-def _as_erm(training: Training) -> algorithms.ERM | None:
-    trained = training.algorithm
-    data = dataclasses.replace(training.data, load_pretrained=False)
-    plain = _instance(algorithms.ERM, training.job.hparams, data).to(training.device).eval()
-    x: Tensor = training.train.inputs(torch.arange(min(len(training.train), 16), device=training.device))
-    with contextlib.suppress(AttributeError, RuntimeError):  # it has no such parts, or they are other ones
-        plain.featurizer.load_state_dict(trained.get_submodule("featurizer").state_dict())
-        plain.classifier.load_state_dict(trained.get_submodule("classifier").state_dict())
-        expected = trained.eval().predict(x)
-        trained.train()
-        if torch.equal(plain.predict(x), expected):
-            return plain
-    return None
+def _check_predictions(training: Training, loaded: algorithms.Algorithm, splits: list[Rows]) -> None:
+    with _evaluating(training.algorithm), _evaluating(loaded):
+        for rows in filter(len, splits):
+            logits = rows.map(loaded.predict)
+            if not torch.allclose(logits, rows.map(training.algorithm.predict), atol=1e-6):
+                raise UserError(
+                    "it predicts otherwise once saved and loaded; `predict` must draw nothing at random, "
+                    "and read only the parameters and buffers that the constructor makes"
+                )
+        together = training.train.inputs(torch.arange(len(training.train), device=training.device)[:16])
+        alone = torch.cat([loaded.predict(row) for row in together.split(1)])
+        rounding = ROUNDING["bfloat16" if training.data.bfloat16 else "float32"]
+        if not torch.allclose(alone, loaded.predict(together), rtol=rounding, atol=rounding):
+            raise UserError("its prediction for a row depends on the other rows")
+
+
+def _blank(algorithm: type[algorithms.Algorithm], info: Mapping[str, Any], bfloat16: bool = False) -> Any:
+    """An untrained classifier, from nothing but what a file says."""
+    stored = info["data"]
+    data = DataInfo(
+        tuple(stored["input_shape"]),
+        stored["kind"],
+        np.array(stored["cell_counts"]),
+        stored["total_steps"],
+        encoding=TableEncoding.from_json(stored["encoding"]),
+        adapting=stored["adapting"],
+        bfloat16=bfloat16 and stored["bfloat16"],
+        load_pretrained=False,
+    )
+    with np.errstate(all="ignore"):  # small cells count as empty, and only training divides by them
+        return algorithm(data.input_shape, data.num_classes, data.num_domains, HParams(info["hparams"], data))
+
+
+def _fill(classifier: Any, weights: Mapping[str, Tensor], architecture: str | None) -> None:
+    if isinstance(classifier, algorithms._Estimator):
+        from domainbed_fair.adapters import storage
+
+        own = () if architecture else (_own_module(type(classifier)), classifier.make_estimator())
+        classifier.scorer = storage.loads(weights["skops"].numpy().tobytes(), classifier.hparams.data, *own)
+        return
+    module = classifier.network if architecture == "ERM" else classifier
+    for name, buffer in module.named_buffers():  # some classes size a buffer only as they train
+        if name in weights and not architecture:
+            buffer.resize_(weights[name].shape)
+    module.load_state_dict(weights)
+
+
+def _own_module(algorithm: type[algorithms.Algorithm]) -> str | None:
+    """The user's module, unless the name leads straight to a library's estimator."""
+    module = algorithm.DEFINED_BY[0] if algorithm.DEFINED_BY else algorithm.__module__
+    return None if module.partition(".")[0] in ("domainbed_fair", "sklearn") else module
+
+
+def _copied(module: nn.Module) -> dict[str, Tensor]:
+    return {name: value.detach().cpu().contiguous().clone() for name, value in module.state_dict().items()}
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}."
+    return {name.removeprefix(start): value for name, value in tensors.items() if name.startswith(start)}
+
+
+def _one_line(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, UserError) else f"{type(error).__name__}: {text[:300]}"
+
+
+@contextlib.contextmanager
+def _refusing(training: Training) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise NotStorable(f"{training.job.algorithm_name} cannot be stored: {_one_line(error)}") from error
+
+
+@contextlib.contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode

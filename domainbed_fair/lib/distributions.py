@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from domainbed_fair.lib.hashing import seed_from
+
 Kind = Literal["table", "small_image", "image"]
 
 
@@ -15,6 +17,10 @@ class Distribution:
 
     def sample(self, rng: random.Random) -> Any:
         return self.default
+
+    def draw(self, seed: int, name: str) -> Any:
+        """Each draw is seeded by its name too, so that none disturbs another."""
+        return self.sample(random.Random(seed_from(seed, name)))
 
 
 @dataclass(frozen=True)

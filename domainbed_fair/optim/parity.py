@@ -34,7 +34,8 @@ class ParityCorrection(nn.Module):
         self.register_buffer("shares", shares.where(shares > 0, 1), persistent=False)
         pairs = _pair_sizes(shares[..., None])
         self.register_buffer("domain_parts", pairs / pairs.sum(0).clamp(min=1e-12), persistent=False)
-        self.register_buffer("constrained", torch.arange(classes) >= (classes == 2), persistent=False)
+        constrained = torch.tensor([0.0, 1.0]) if classes == 2 else torch.ones(classes)
+        self.register_buffer("constrained", constrained, persistent=False)
         self.register_buffer("multipliers", torch.zeros(domains, groups, groups, classes))
         self.register_buffer("prices", torch.zeros(domains * groups, classes))
 
@@ -65,4 +66,6 @@ def _pair_sizes(shares: Tensor) -> Tensor:
 def independence_weights(cell_counts: np.ndarray) -> Tensor:
     """Weights of the domain × class × group cells under which, in each domain, z tells nothing of y."""
     expected = cell_counts.sum(2, keepdims=True) * cell_counts.sum(1, keepdims=True)
-    return torch.tensor(expected / cell_counts.sum((1, 2), keepdims=True) / cell_counts.clip(1)).float()
+    return torch.tensor(
+        expected / cell_counts.sum((1, 2), keepdims=True) / np.where(cell_counts, cell_counts, 1)
+    ).float()
