@@ -123,6 +123,12 @@ def test_a_sweep_runs_on_forked_cpu_workers_if_the_card_is_too_old(table, tmp_pa
     assert outcome.code == 2 and "no kernel image is available" in outcome.err
 
 
+@pytest.mark.parametrize(("algorithm", "method"), [("ERM", "fork"), ("mine.py:Mine", "spawn")])
+def test_cpu_workers_beside_a_card_are_forked_unless_planning_ran_a_users_class(two_cards, algorithm, method):
+    job = types.SimpleNamespace(args=types.SimpleNamespace(algorithm=algorithm))
+    assert workers._context([job], [workers.Seat()]).get_start_method() == method
+
+
 def test_with_no_card_nothing_is_probed(table, tmp_path, monkeypatch):
     monkeypatch.delattr(cards, "examine")
     monkeypatch.delattr(devices, "start_gpu")
@@ -142,8 +148,8 @@ def test_workers_follow_the_cards(seats_of):
 @pytest.mark.parametrize("gpu", [workers.NO_GPU, "57"])
 def test_a_worker_sees_only_its_card_and_is_replaced_after_a_cuda_error(table, tmp_path, monkeypatch, gpu):
     (plugin := tmp_path / "mine.py").write_text(PLUGINS)
-    forking = workers._context([workers.Seat()])
-    monkeypatch.setattr(workers, "_context", lambda _: forking)
+    forking = workers._context([], [workers.Seat()])
+    monkeypatch.setattr(workers, "_context", lambda *_: forking)
     monkeypatch.setattr(command_launchers, "Seat", lambda threads: workers.Seat(gpu=gpu))
     names = f"{plugin}:Spoils", f"{plugin}:Sound"
     outcome = run(*launch(table, tmp_path / "out", "--algorithms", *names, "--workers", 1, "--test_envs", 0))

@@ -108,6 +108,9 @@ class Benchmark:
             "checkpoint_freq": steps,
         }
         for name in self.names:
+            if not algorithms.get_algorithm_class(name).ITERATIVE:
+                grid.notes.append(f"{name} takes no steps.")
+                continue
             figures: list[Any] = []
             for args in inputs.values():
                 pairing = Pairing(JobArgs.of(vars(args) | lengths | {"algorithm": name}))

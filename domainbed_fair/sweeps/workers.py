@@ -67,7 +67,7 @@ class _Worker:
 
 def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]:
     """Run every job, and return the reasons of those that failed, by id."""
-    context = _context(seats)
+    context = _context(jobs, seats)
     queue = collections.deque((job, False) for job in jobs)
     failures: dict[str, str] = {}
     workers: list[_Worker] = []
@@ -102,9 +102,12 @@ def run_on_workers(jobs: Sequence[Job], seats: Sequence[Seat]) -> dict[str, str]
     return failures
 
 
-def _context(seats: Sequence[Seat]) -> Any:
+def _context(jobs: Sequence[Job], seats: Sequence[Seat]) -> Any:
     """Forked workers share what is imported and loaded, but CUDA and thread pools do not survive a fork."""
-    if sys.platform != "linux" or torch.cuda.is_initialized() or any(seat != Seat() for seat in seats):
+    # Planning may have tried a user's class, and a backward pass starts a thread for each GPU in sight.
+    tried_beside_a_gpu = any(":" in job.args.algorithm for job in jobs) and torch.cuda.device_count() > 0
+    started = torch.cuda.is_initialized() or tried_beside_a_gpu
+    if sys.platform != "linux" or started or any(seat != Seat() for seat in seats):
         return multiprocessing.get_context("spawn")
     torch.optim.Adam([torch.zeros(1)])  # the first optimiser imports a second's worth of modules
     gc.freeze()  # or each worker's collector would walk, and so copy, all of them
