@@ -233,7 +233,7 @@ def test_a_class_written_for_domainbed_and_edits_to_it(table, tmp_path):
 
     model, flags = tmp_path / "model", ["--input", table, "--output", tmp_path / "scores.csv"]
     succeed("export", "--input_dir", folder, "--algorithm", "IRM", "--test_env", 0, "--output", model)
-    assert "needs its own class" in refusal("predict", "--model", model, *flags)
+    assert "needs its own code" in refusal("predict", "--model", model, *flags)
     assert "4,000 predictions" in succeed("predict", "--model", model, *flags, "--algorithm", f"{plugin}:IRM")
 
 

@@ -1,25 +1,71 @@
-"""From a sweep to one model. A sweep keeps no weights, so the selected job is replayed to its chosen step."""
+"""From a sweep to the one model that it selected: from the weights that its job kept, or by a replay."""
 
+import contextlib
 import dataclasses
+import json
 import logging
+import mimetypes
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import safetensors.torch
 
+from domainbed_fair import datasets
 from domainbed_fair.data.samples import environment_index
-from domainbed_fair.deploy.models import Model
-from domainbed_fair.lib import devices
+from domainbed_fair.deploy import models
+from domainbed_fair.lib import devices, outputs
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.files import write_atomically
+from domainbed_fair.lib.hashing import without_paths
 from domainbed_fair.lib.job_args import Arguments, JobArgs
 from domainbed_fair.model_selection import RULES, Criterion, Selected, select
+from domainbed_fair.readers import embedding
+from domainbed_fair.records.finding import Sweep, inputs_of, named_files, places_of
+from domainbed_fair.records.job_folders import LAST_MODEL, JobFolder
+from domainbed_fair.records.runs import IN, OUT, Record, Run
+from domainbed_fair.reporting.experiments import Experiment
 from domainbed_fair.reporting.results import find_row
 from domainbed_fair.reporting.summaries import checkpoint_line
+from domainbed_fair.reporting.tables import MARKS
 from domainbed_fair.training.jobs import Job, plan_job
 from domainbed_fair.training.loop import Training
+from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
 
 log = logging.getLogger(__name__)
+
+OTHER_FORMATS = (
+    *(
+        ".onnx",
+        ".ort",
+        ".pt",
+        ".pth",
+        ".pt2",
+        ".ckpt",
+        ".torchscript",
+        ".pkl",
+        ".pickle",
+        ".joblib",
+        ".skops",
+    ),
+    *(
+        ".h5",
+        ".keras",
+        ".pb",
+        ".tflite",
+        ".mlmodel",
+        ".pmml",
+        ".gguf",
+        ".npz",
+        ".npy",
+        ".parquet",
+        ".gz",
+        ".xz",
+    ),
+)
+SCORE_TOLERANCE = 1e-3  # of AUROC: other hardware may round otherwise, and still decide every row alike
+PARTS = {"in": IN, "out": OUT}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +76,8 @@ class ExportArgs(Arguments):
     dataset: str | None = None
     test_env: int | str | None = None
     all_domains: bool = False
+    retrain: bool = False
+    samples: bool = False
     trial_seed: int | None = None  # the first
     selection: str = "training_domain"
     criterion: str = "fair"
@@ -41,59 +89,140 @@ class ExportArgs(Arguments):
 
 
 def export_model(args: ExportArgs) -> None:
-    choice = _choose(args)
-    run, output = choice.run, Path(args.output)
+    experiment, label = find_row(args.input_dir, args.dataset, args.algorithm)
+    output, sweep = Path(args.output), experiment.sweep
+    moved = named_files({"dataset": args.table, "algorithm": args.plugin}, {})
+    outputs.check(output, outputs.MODEL, [*moved, *inputs_of([sweep])])
+    if output.suffix.lower() in (*OTHER_FORMATS, *mimetypes.types_map.keys() - {".bin"}):
+        raise UserError(f"a model is written as safetensors, not as {output.suffix}; name it .safetensors")
+    choice = _choose(experiment, label, args)
+    run = choice.run
     log.info(
         "Selected draw %d of trial %d, at step %d",
         run.args["hparams_seed"],
         run.args["trial_seed"],
         choice.step,
     )
-    kept = run.folder / f"model_step{choice.step}.safetensors" if run.folder else None
-    if kept and kept.exists() and not args.all_domains:
-        write_atomically(output, kept.read_bytes())
+    for mark, applies in {
+        "!": choice.constant,
+        "~": choice.by_balanced_accuracy,
+        "?": choice.unmeasured,
+    }.items():
+        if applies:
+            log.warning("Note: %s.", MARKS[mark])
+    if not (args.all_domains or args.retrain) and (kept := _kept_model(choice, args.samples)):
+        if args.table:  # it is not needed, but whoever names it takes it for the model's data
+            _training_of(run, sweep, args)
+        write_atomically(output, _with_backbone(kept, run, sweep))
         return
-    training = Training(_job_of(choice, args))
-    with devices.cpu_threads(run.header["threads"]):
-        records = training.run()
+    if "@" in label.partition(" ")[0] and not args.plugin:
+        raise UserError(f"{label} is an earlier version of the algorithm; give its code as --plugin")
+    _trained_again(choice, _training_of(run, sweep, args), args).save(output)
+
+
+def origin(job: Job) -> dict[str, Any]:
+    """What a kept model says of itself, for `export` to know it by."""
+    return {"job": job.id, "backbone_digest": without_paths(job.hparams).get("backbone_weights")}
+
+
+def _kept_model(choice: Selected, samples: bool) -> Path | None:
+    """Files of the first release name no job, and may hold rare values, so they count as samples."""
+    run = choice.run
+    for path in [JobFolder(run.folder).model_at(choice.step), run.folder / LAST_MODEL] if run.folder else []:
+        with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt"):
+            info = outputs.model_info(path)
+            is_the_jobs = info["job"] == run.id if "job" in info else samples and info.get("held_out")
+            if is_the_jobs and info["step"] == choice.step:
+                return path
+    return None
+
+
+def _with_backbone(kept: Path, run: Run, sweep: Sweep) -> bytes:
+    """A job keeps no copy of a frozen backbone, so the file of its weights must still be the same."""
+    hparams, info, content = run.header["hparams"], outputs.model_info(kept), kept.read_bytes()
+    tensors = safetensors.torch.load(content)
+    if not hparams.get("freeze_backbone") or any(name.startswith("backbone.") for name in tensors):
+        return content
+    if hparams.get("backbone_weights"):
+        hparams = hparams | {"backbone_weights": _found(hparams["backbone_weights"], sweep)}
+        if without_paths(hparams)["backbone_weights"] != info["backbone_digest"]:
+            raise UserError(f"{hparams['backbone_weights']} has changed since the sweep; restore it")
+    backbone = embedding.frozen_backbone(hparams, False).state_dict(prefix="backbone.")
+    tensors |= {name: value.contiguous().clone() for name, value in backbone.items()}
+    return safetensors.torch.save(tensors, {outputs.MAKER: json.dumps(info)})
+
+
+def _training_of(run: Run, sweep: Sweep, args: ExportArgs) -> Training:
+    training = Training(_job_of(run, sweep, args))
+    if training.job.fingerprint != run.header["fingerprint"] and not _is_first_releases_data(run, training):
+        raise UserError(f"the data of {run.dataset} has changed since the sweep; restore it, or launch again")
+    return training
+
+
+def _trained_again(choice: Selected, training: Training, args: ExportArgs) -> models.Model:
+    run, job = choice.run, training.job
+    with devices.cpu_threads(run.header["threads"]), contextlib.closing(training.run()) as records:
         record = next(record for record in records if record["step"] == choice.step)
-        Model.of(training).save(output)
-        records.close()
-    log.info("%s", checkpoint_line(record))
-    if args.all_domains:
-        if training.job.algorithm_version != run.header["algorithm_version"]:
-            log.warning(
-                "Warning: %s's code has changed since the sweep, and today's trained this model.",
-                run.algorithm,
-            )
-    elif record[f"env{choice.env}_in_counts"] != np.asarray(choice.test_counts).tolist():
-        log.warning(
-            "Warning: the replay's test accuracy is %.4f and the record's %.4f, as the hardware or the code "
-            "differs. The file holds the metrics of the model that is in it.",
-            record[f"env{choice.env}_in_acc"],
-            choice.value("acc"),
-        )
+        if not (args.all_domains or _matches(record, choice)):
+            if not args.retrain:
+                raise UserError(
+                    "no weights of the selected step are at hand, and a replay differs from its record, as "
+                    "the code or the hardware does; add --retrain to take the new model, with its own figures"
+                )
+            log.warning("This model is not the one in the tables. Its file holds its own figures.")
+        log.info("%s", checkpoint_line(record))
+        if args.all_domains and job.algorithm_version != run.header["algorithm_version"]:
+            log.warning("%s has changed since the sweep, and today's trained this model.", run.algorithm)
+        return models.Model.of(training, args.samples)
 
 
-def _choose(args: ExportArgs) -> Selected:
-    experiment, label = find_row(args.input_dir, args.dataset, args.algorithm)
+def _matches(record: Record, choice: Selected) -> bool:
+    run = choice.run
+    assert run.counts is not None
+    same_decisions = record["environments"] == run.environments and all(
+        np.array_equal(record[f"env{env}_{name}_counts"], counts[part])
+        for env, counts in enumerate(run.counts[choice.checkpoint])
+        for name, part in PARTS.items()
+    )
+    if not same_decisions:
+        return False
+    aurocs = np.array([record[f"env{choice.env}_in_auroc"], choice.value("auroc")], float)
+    return bool(np.isclose(*aurocs, rtol=0, atol=SCORE_TOLERANCE, equal_nan=True))
+
+
+def _is_first_releases_data(run: Run, training: Training) -> bool:
+    """Its fingerprints were of another kind, so the labels that it counted must vouch for the data."""
+    assert run.counts is not None
+    samples = training.rows.samples
+    if "inputs" in run.header or not set(samples.domains) <= set(run.environments):
+        return False
+    for name, labels in zip(samples.domains, samples.cell_counts().sum(-1), strict=True):
+        env = run.environments.index(name)
+        counted = run.counts[0, env].sum((1, 3))  # part × label
+        if env in run.args["test_envs"]:
+            is_whole = not run.args["uda_holdout_fraction"]
+        else:
+            is_whole = counted[IN].sum() < TRAINING_ROWS_MEASURED
+        if is_whole and not np.array_equal(counted.sum(0), labels):
+            return False
+        rounding = run.counts[0, env, OUT].size  # the split is rounded for each group and label
+        if abs(counted[OUT].sum() - run.args["holdout_fraction"] * labels.sum()) > rounding:
+            return False
+    return True
+
+
+def _choose(experiment: Experiment, label: str, args: ExportArgs) -> Selected:
     runs = experiment.rows[label]
     if runs[0].counts is None:
         raise UserError("these records were written by DomainBed, so their jobs cannot be replayed")
-    if "@" in label.partition(" ")[0] and not args.plugin:
-        raise UserError(f"{label} is an earlier version of the algorithm; give its code as --plugin")
     trial = min(run.args["trial_seed"] for run in runs) if args.trial_seed is None else args.trial_seed
     runs = [run for run in runs if run.args["trial_seed"] == trial]
     if args.test_env is not None:
-        env, rule = (
-            environment_index(args.test_env, tuple(experiment.environments)),
-            pick("selection", args.selection, RULES),
-        )
+        env = environment_index(args.test_env, tuple(experiment.environments))
+        rule = pick("selection", args.selection, RULES)
     elif args.all_domains:
-        env, rule = (
-            min((run.args["test_envs"] for run in runs), key=lambda envs: (len(envs), envs), default=[0])[0],
-            "all_sources",
-        )
+        env = min((run.args["test_envs"] for run in runs), key=lambda envs: (len(envs), envs), default=[0])[0]
+        rule = "all_sources"
     else:
         raise UserError(
             f"give --test_env ({', '.join(experiment.environments)}), or --all_domains for deployment"
@@ -105,16 +234,46 @@ def _choose(args: ExportArgs) -> Selected:
     )
 
 
-def _job_of(choice: Selected, args: ExportArgs) -> Job:
-    """With the recorded hyperparameters, whatever the defaults are today."""
-    run = choice.run
-    moved = {"data_dir": args.data_dir, "dataset": args.table, "algorithm": args.plugin}
-    changes = {name: value for name, value in moved.items() if value}
-    changes["device"] = args.device or ("cpu" if run.header["device"] == "cpu" else "auto")
+def _job_of(run: Run, sweep: Sweep, args: ExportArgs) -> Job:
+    """With the recorded hyperparameters, whatever the defaults are today, and the files as they lie now."""
+    dataset, algorithm = run.args["dataset"], run.args["algorithm"]
+    if not args.table and dataset not in datasets.DATASETS and _names_a_file(dataset, "dataset"):
+        dataset = _found(dataset, sweep, "--table")
+    if not args.plugin and ".py:" in algorithm:
+        algorithm = _found(algorithm, sweep, "--plugin FILE.py:Class")
+    hparams = {
+        name: _found(value, sweep) if _names_a_file(value, name) else value
+        for name, value in run.header["hparams"].items()
+    }
+    changes = {
+        "dataset": args.table or dataset,
+        "algorithm": args.plugin or algorithm,
+        "data_dir": args.data_dir or run.args.get("data_dir"),
+        "hparams": json.dumps({name: hparams[name] for name in run.overrides}),
+        "test_envs": [run.environments[env] for env in run.args["test_envs"]],
+        "metric": (),
+        "device": args.device or ("cpu" if run.header["device"] == "cpu" else "auto"),
+    }
     job = plan_job(JobArgs.of(run.args | changes))
-    if job.fingerprint != run.header["fingerprint"]:
-        raise UserError(f"the data of {run.dataset} has changed since the sweep; restore it, or launch again")
-    job = dataclasses.replace(job, hparams=job.hparams | run.header["hparams"])
+    job = dataclasses.replace(job, hparams=job.hparams | hparams)
     if args.all_domains:
         return dataclasses.replace(job, args=dataclasses.replace(job.args, test_envs=()), held_out=())
     return job
+
+
+def _names_a_file(value: object, setting: str) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    is_module = ":" in value and not Path(value).is_absolute()
+    return ".py:" in value or setting == "backbone_weights" or (setting == "dataset" and not is_module)
+
+
+def _found(recorded: str, sweep: Sweep, flag: str | None = None) -> str:
+    """The recorded path, or `FILE.py:name`, with the file where it lies now."""
+    (file,) = named_files({"dataset": recorded}, {})
+    suffix = f":{recorded.rpartition(':')[2]}" if ".py:" in recorded else ""
+    for place in places_of(file, sweep):
+        if place.exists():
+            return f"{place.resolve()}{suffix}"
+    remedy = f"give {flag}" if flag else "put it in either"
+    raise UserError(f"{file.name} is needed, and is neither in {sweep.folder} nor in this folder; {remedy}")

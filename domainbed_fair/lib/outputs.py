@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import orjson
 
@@ -104,11 +105,8 @@ def csv_kind(name: str, fits: Callable[[list[str], bool], object]) -> Kind:
     """
 
     def recognises(path: Path) -> object:
-        receipt = _receipt(path)
-        if receipt.exists() and receipt.read_text() != file_digest(path):
-            return False
         with path.open(encoding="utf-8", newline="") as file:
-            return fits(next(csv.reader(file)), receipt.exists())
+            return fits(next(csv.reader(file)), _receipt(path).exists()) and not _is_edited(path)
 
     return Kind(name, recognises)
 
@@ -142,10 +140,17 @@ def _receipt(path: Path) -> Path:
     return cache_root() / "receipts" / digest(os.fsencode(path.resolve()).hex())
 
 
-def _is_model(path: Path) -> bool:
-    with path.open("rb") as file:
+def _is_edited(path: Path) -> bool:
+    return _receipt(path).exists() and _receipt(path).read_text() != file_digest(path)
+
+
+def model_info(path: Path) -> dict[str, Any]:
+    """What a model of ours says of itself, or nothing. The file starts with its header's length."""
+    with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
         length = int.from_bytes(file.read(8), "little")
-        return length < path.stat().st_size and MAKER in orjson.loads(file.read(length))["__metadata__"]
+        if length < path.stat().st_size:
+            return orjson.loads(orjson.loads(file.read(length))["__metadata__"][MAKER])
+    return {}
 
 
 def _is_figure(path: Path) -> bool:
@@ -159,6 +164,12 @@ def _is_figure(path: Path) -> bool:
     return b"Matplotlib" in content and any(b'name="generator"' not in head(file) for file in earlier_reports)
 
 
+def _is_sample_rows(path: Path) -> bool:
+    return bool(re.match(rb"row,version,group,.*?\n1,original,", head(path), re.DOTALL)) and not _is_edited(
+        path
+    )
+
+
 def _is_sample_grid(path: Path) -> bool:
     from PIL import Image
 
@@ -167,9 +178,9 @@ def _is_sample_grid(path: Path) -> bool:
         return whole_cells and page.getpixel((0, 0)) == GRID_GROUND
 
 
-SAMPLE_ROWS = csv_kind("sample rows", lambda header, _: header[:3] == ["row", "version", "group"])
+SAMPLE_ROWS = Kind("sample rows", _is_sample_rows)
 SAMPLE_PICTURES = Kind("sample pictures", _is_sample_grid)
-MODEL = Kind("model", _is_model)
+MODEL = Kind("model", model_info)
 FIGURE = Kind("figure", _is_figure)
 REPORT = starting_with(
     "report",

@@ -30,8 +30,7 @@ def write_pack(path: Path, plan: Plan, runs: list[Run], samples: bool = False) -
     """Two xz streams, which readers see as one. The first can vouch for the second without unpacking it."""
     compressor, parts, ids = lzma.LZMACompressor(), [], []
     for run in runs:
-        stored = run.packed()
-        stored["samples"] = stored["samples"] if samples else {}
+        stored = run.packed(samples)
         stored["header"] = _shareable(stored["header"])
         ids.append(stored["header"]["job"])
         parts.append(compressor.compress(orjson.dumps(stored, option=orjson.OPT_APPEND_NEWLINE)))

@@ -13,6 +13,10 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument(
         "--all_domains", action="store_true", help="train the selected configuration on every domain"
     )
+    parser.add_argument(
+        "--retrain", action="store_true", help="train the job again, and take the model even if it differs"
+    )
+    parser.add_argument("--samples", action="store_true", help="allow a model that holds training rows")
     parser.add_argument("--output", required=True, metavar="FILE", help="such as model.safetensors")
     parser.add_argument("--trial_seed", type=int, help="default: the first trial")
     parser.add_argument(

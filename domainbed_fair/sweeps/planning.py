@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainbed_fair import algorithms
+from domainbed_fair import algorithms, hparams_registry
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.lib.devices import parse_device
 from domainbed_fair.lib.errors import UserError, plain
@@ -83,8 +83,11 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
     for draw, (pairing, sets), trial in itertools.product(
         draws, zip(pairings, held_out, strict=True), trials
     ):
+        is_searched = hparams_registry.draws_differ(
+            pairing.algorithm, pairing.dataset_class, pairing.overrides
+        )
         for test_envs in sets:
-            job = pairing.job(test_envs, draw, trial, str(folder))
+            job = pairing.job(test_envs, draw if is_searched else 0, trial, str(folder))
             jobs[job.id] = job
             plan.jobs[job.args.output_dir.rpartition("/")[2]] = job.description
     if not jobs:

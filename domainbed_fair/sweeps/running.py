@@ -9,13 +9,14 @@ from pathlib import Path
 
 import orjson
 
-from domainbed_fair.deploy import models
+from domainbed_fair.deploy import exporting, models
 from domainbed_fair.generators import pictures
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.model_selection import worth_keeping
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.records import job_folders
 from domainbed_fair.records.finding import named_files
-from domainbed_fair.records.runs import Record
+from domainbed_fair.records.runs import Run
 from domainbed_fair.reporting.summaries import checkpoint_line, data_summary
 from domainbed_fair.training.jobs import Job
 from domainbed_fair.training.loop import Training
@@ -35,7 +36,7 @@ def run_job(job: Job, wait: bool = False, quiet: bool = False) -> None:
         try:
             if folder.is_done:
                 log.info("This job has finished already; its records are in %s", folder.path)
-                if not job.args.skip_model_save and not (folder.path / "model.safetensors").exists():
+                if _keeps_last_step(job) and not (folder.path / job_folders.LAST_MODEL).exists():
                     log.warning("It kept no model. `domainbed-fair export` makes one from the records.")
                 return
             with _logging_to(folder.path / job_folders.LOG, quiet):
@@ -57,20 +58,46 @@ def _train(job: Job, inputs: list[Path]) -> None:
         "%s, holding out %s. Hyperparameters: %s", job.algorithm_name, ", ".join(job.held_out), job.hparams
     )
     checkpoint = Checkpoint(folder, training.device)
-    record: Record = {}
     with (folder / job_folders.RESULTS).open("wb") as results:
         for record in training.run(checkpoint):
             results.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
             results.flush()
             log.info("%s", checkpoint_line(record))
-            if job.args.save_model_every_checkpoint and record is training.records[-1]:
-                models.Model.of(training).save(folder / f"model_step{record['step']}.safetensors")
+            if record is training.records[-1]:  # the others are from before an interruption
+                _keep_weights(training)
         os.fsync(results.fileno())
-    if not job.args.skip_model_save:
-        models.Model.of(training).save(folder / "model.safetensors")
+    if _keeps_last_step(job):
+        _save_model(training, folder / job_folders.LAST_MODEL)
     if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
         _save_samples(training, inputs)
     checkpoint.remove()
+
+
+def _keeps_last_step(job: Job) -> bool:
+    """A sweep's job does not. It is known by its folder, since a launcher may run it through `train`."""
+    return not job.args.skip_model_save and not job.folder.path.name.endswith(f"-{job.id}")
+
+
+def _keep_weights(training: Training) -> None:
+    """Save this step's if selection may choose them, and drop those that it no longer can."""
+    job, step = training.job, training.records[-1]["step"]
+    if job.args.save_model_every_checkpoint:
+        _save_model(training, job.folder.model_at(step))
+    elif not job.args.skip_model_save and len(job.held_out) == 1:
+        steps = worth_keeping(Run.from_records(training.records))
+        if step in steps:
+            _save_model(training, job.folder.model_at(step), backbone=False)
+        job.folder.keep_only(steps)
+
+
+def _save_model(training: Training, path: Path, backbone: bool = True) -> None:
+    try:
+        model = models.Model.of(training, backbone=backbone)
+    except models.NotStorable as error:
+        log.warning("No model is kept: %s", error)
+    else:
+        model.info |= exporting.origin(training.job)
+        model.save(path)
 
 
 def _save_samples(training: Training, inputs: list[Path]) -> None:
