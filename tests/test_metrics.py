@@ -116,6 +116,25 @@ def test_a_group_with_no_rows_is_not_compared():
     )
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("seed", range(5))
+def test_under_least_rows_a_few_odd_rows_change_no_fairness_figure(seed, classes):
+    y, probabilities, z = (np.concatenate([part] * 2) for part in random_case(seed, classes, 2))
+    expected = metrics.evaluate(y, probabilities, z)
+    assert metrics.evaluate(y, probabilities, z, least_rows=20) == expected
+    odd = np.r_[y, 0, 1, 1], np.r_[probabilities, np.eye(classes)[[0, 0, 0]]], np.r_[z, 2, 2, 2]
+    found = metrics.evaluate(*odd, least_rows=20)
+    assert all(found[name] == pytest.approx(expected[name]) for name in metrics.FAIRNESS_METRICS)
+    assert metrics.evaluate(*odd)["dp"] == 0
+
+
+def test_under_least_rows_a_stray_class_blanks_nothing():
+    y, probabilities, z = random_case(0, 2, 2)
+    y[:2] = 2
+    found = metrics.evaluate(y, np.c_[probabilities, np.zeros(len(y))], z, least_rows=20)
+    assert found == pytest.approx(metrics.evaluate(y[2:], probabilities[2:], z[2:]), abs=0.06)
+
+
 def test_one_class():
     found = evaluate([1, 1], [0.9, 0.1], [0, 1])
     assert (found["acc"], found["auroc"], found["balanced_acc"], found["eopp_diff"]) == (0.5, None, None, 1)

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from helpers import ROLES, launch, refusal, succeed, write_table
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting.tradeoff import pareto_front
 
@@ -134,7 +135,7 @@ def test_latex_compiles(sweep, tmp_path):
 @pytest.fixture(scope="module")
 def report(sweep, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "report.html"
-    succeed("collect_results", "--input_dir", sweep, "--html", path)
+    succeed("collect_results", "--input_dir", sweep, "--html", path, "--samples")
     return path
 
 
@@ -153,6 +154,7 @@ def test_the_report_is_one_page_and_its_figures_are_saved(report):
     names = ["tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training"]
     expected = {f"1-R-D_1-{name}.{suffix}" for name in names for suffix in ("pdf", "png")}
     assert {path.name for path in report.with_name("report_figures").iterdir()} == expected
+    assert all(outputs.FIGURE.wrote(path) for path in report.with_name("report_figures").iterdir())
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

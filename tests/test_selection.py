@@ -176,7 +176,8 @@ def test_averages_errors_and_references():
     assert results.estimate("A", 0, "acc") == pytest.approx((0.75, 0.05, 2))
     assert results.estimate("A", AVERAGE, "acc") == pytest.approx((0.825, 0.025, 2))
     assert results.estimate("A", WORST, "acc").mean == 0.75
-    assert np.isnan([results.estimate("A", column, "dp").mean for column in (1, AVERAGE, WORST)]).all()
+    assert [results.estimate("A", column, "dp").mean for column in (1, AVERAGE, WORST)] == [0.9, 0.75, 0.6]
+    assert [cell.marks for cell in results_grid(results, ["dp"]).rows[0][2:]] == ["", "?<", "?<", "?"]
     assert [results.estimate(label, 0, "acc").mean for label in (MAJORITY, TRUE_LABELS)] == [0.6, 1]
 
 
@@ -217,7 +218,7 @@ def test_comparisons_say_when_they_cannot_tell():
         Comparison(results_of(runs[:2])[0], "ERM").difference("A", "dp").verdict == "too few trials to tell"
     )
     for run in runs:
-        run.counts[..., 1, :, :] //= 50
+        run.counts[..., 1, :, :] //= 100
     assert "too few rows" in Comparison(results_of(runs)[0], "ERM").difference("A", "dp").verdict
 
 

@@ -14,6 +14,7 @@ import orjson
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.records.job_folders import JobFolder
 
 Record = dict[str, Any]
 
@@ -119,7 +120,7 @@ class Run:
 
     def samples(self) -> dict[str, bytes]:
         """The pictures or table of T's samples, for the runs that kept them."""
-        files = self.folder.glob("samples.*") if self.folder else []
+        files = JobFolder(self.folder).samples() if self.folder else []
         stored = {name: base64.b64decode(text) for name, text in self.packed_samples.items()}
         return stored | {path.name: path.read_bytes() for path in files}
 

@@ -30,8 +30,8 @@ def blocks(
 
 
 def unfinished(sweep: Sweep) -> tables.Grid:
-    more = len(sweep.left_out) - UNFINISHED_SHOWN
-    return tables.Grid(
-        f"Left out: {len(sweep.left_out):,} unfinished jobs. The same `sweep launch` runs them.",
-        notes=[*sweep.left_out[:UNFINISHED_SHOWN], *[f"and {more:,} more"] * (more > 0)],
-    )
+    notes = sweep.left_out[:UNFINISHED_SHOWN]
+    if more := len(sweep.left_out) - len(notes):
+        notes.append(f"and {more:,} more")
+    title = f"Left out: {len(sweep.left_out):,} unfinished jobs. The same `sweep launch` runs them."
+    return tables.Grid(title, notes=notes)

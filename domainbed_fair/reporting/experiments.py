@@ -1,20 +1,26 @@
 """Which runs may stand in one table, and which in one row. Runs that differ in anything else never pool."""
 
 import collections
+import dataclasses
 import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
+from domainbed_fair.lib.files import names_only, without_folders
+from domainbed_fair.lib.hashing import digest
 from domainbed_fair.records.finding import Sweep
 from domainbed_fair.records.runs import Run
 
 Key = TypeVar("Key", bound=Hashable)
 
+MOST_NAMED = 40
+
 
 @dataclass
 class Experiment:
-    """Runs of one sweep on the same data, with the same task, steps and splits."""
+    """Runs of one sweep on the same data, with the same protocol, task, steps and splits."""
 
     sweep: Sweep
     name: str  # the dataset's, with whatever tells this experiment from others on it
@@ -24,6 +30,10 @@ class Experiment:
     @property
     def example(self) -> Run:
         return next(iter(self.rows.values()))[0]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for runs in self.rows.values() for run in runs]
 
     @property
     def task(self) -> str:
@@ -36,16 +46,41 @@ class Experiment:
     @property
     def setting(self) -> str:
         """All that a reader must know to compare its figures with others."""
-        header = self.example.header
-        parts = [
-            "domain adaptation: unlabeled rows of the test domain were available"
-            * (self.task == "domain_adaptation"),
-            f"{self.example.series['step'][-1] + 1:,} steps",
-            f"positive class {header['classes'][1]!r}" if len(header.get("classes", ())) == 2 else "",
-            *header.get("caveats", []),
-            _assignments(self.shared_overrides),
-        ]
-        return "; ".join(filter(None, parts))
+        header, parts = self.example.header, []
+        if self.task == "domain_adaptation":
+            parts.append("domain adaptation: unlabeled rows of the test domain were available")
+        parts.append(f"{self.example.series['step'][-1] + 1:,} steps")
+        if len(header.get("classes", ())) == 2:
+            parts.append(f"positive class {header['classes'][1]!r}")
+        if self.shared_overrides:
+            parts.append(_assignments(self.shared_overrides))
+        return "; ".join(parts)
+
+    @cached_property
+    def roles(self) -> list[str]:
+        """Sentences that name the label, the groups, the domains and the inputs, as far as records do."""
+        known = self.example.args | self.example.header
+        named = {
+            "Label": known.get("label"),
+            "Sensitive": known.get("sensitive"),
+            "Groups": known.get("groups"),
+            "Domains by": known.get("domain"),
+            "Inputs": self._merged("inputs"),
+        }
+        parts = [f"{role}: {_listed(names)}." for role, names in named.items() if names]
+        return [" ".join(parts)] if parts else []
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        """What any of its jobs found in the data."""
+        return [f"Caveat: {without_folders(caveat).rstrip('.')}." for caveat in self._merged("caveats")]
+
+    @cached_property
+    def own_metrics(self) -> list[str]:
+        return self._merged("own_metrics")
+
+    def _merged(self, key: str) -> list[str]:
+        return list(dict.fromkeys(entry for run in self.runs for entry in run.header.get(key) or []))
 
 
 def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
@@ -57,7 +92,7 @@ def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[R
 
 def experiments_of(sweep: Sweep) -> list[Experiment]:
     experiments = []
-    for dataset, runs in sorted(group_by(sweep.runs, lambda run: run.dataset).items()):
+    for dataset, runs in sorted(group_by(_latest_measurements(sweep), lambda run: run.dataset).items()):
         groups = list(group_by(runs, lambda run: str(_setting(run))).values())
         for group, distinction in zip(
             groups, _distinctions([_setting(group[0]) for group in groups]), strict=True
@@ -67,27 +102,61 @@ def experiments_of(sweep: Sweep) -> list[Experiment]:
     return sorted(experiments, key=lambda experiment: experiment.name)
 
 
+def _latest_measurements(sweep: Sweep) -> list[Run]:
+    """A model that was measured with several sets of a user's metrics counts once, as does each metric."""
+    if not any(run.own for run in sweep.runs):
+        return sweep.runs
+    planned = {job["id"] for job in sweep.plan.jobs.values()}
+    latest_last = sorted(sweep.runs, key=lambda run: (run.id in planned, len(run.own)))
+    kept = {run.header.get("training") or run.id: run for run in latest_last}
+    versions = {(run.dataset, name): _metric_version(run, name) for run in latest_last for name in run.own}
+    runs = []
+    for run in sorted(kept.values(), key=lambda run: (run.algorithm, run.id)):
+        current = [name for name in run.own if _metric_version(run, name) == versions[run.dataset, name]]
+        runs.append(dataclasses.replace(run, own={name: run.own[name] for name in current}))
+    return runs
+
+
+def _metric_version(run: Run, name: str) -> str | None:
+    return run.header.get("own_metric_versions", {}).get(name)
+
+
 def _setting(run: Run) -> dict[str, Any]:
     names = "task", "steps", "holdout_fraction", "uda_holdout_fraction"
-    return {**{name: run.args.get(name) for name in names}, "data": run.header.get("fingerprint", "")[:8]}
+    return {name: run.args.get(name) for name in names} | {
+        "protocol": run.header.get("protocol", 1),
+        "data": run.header.get("fingerprint", "")[:8],
+    }
+
+
+def _overrides(run: Run) -> dict[str, Any]:
+    """A file is known by its name, as in a pack."""
+    return names_only(run.overrides)
+
+
+def _paths(run: Run) -> str:
+    """What tells two files of one name apart."""
+    own = digest(run.args["hparams"]) if _overrides(run) != run.overrides else ""
+    return run.header.get("overrides_digest", own)
 
 
 def _shared_overrides(runs: Sequence[Run]) -> dict[str, Any]:
     """Those that every run has, if its algorithm has the hyperparameter at all."""
-    given = {name: value for run in runs for name, value in run.overrides.items()}
+    overrides = [_overrides(run) for run in runs]
+    given = {name: value for own in overrides for name, value in own.items()}
     return {
         name: value
         for name, value in sorted(given.items())
         if all(
-            name in run.overrides and run.overrides[name] == value
-            for run in runs
+            name in own and own[name] == value
+            for run, own in zip(runs, overrides, strict=True)
             if name in run.header["hparams"]
         )
     }
 
 
 def _rows(sweep: Sweep, runs: Sequence[Run], shared: dict[str, Any]) -> dict[str, list[Run]]:
-    rows = {}
+    rows: dict[str, list[Run]] = {}
     by_algorithm = group_by(runs, lambda run: run.algorithm)
     launched = ["ERM", *sweep.plan.versions, *sorted(by_algorithm)]
     for algorithm in sorted(by_algorithm, key=launched.index):
@@ -96,7 +165,8 @@ def _rows(sweep: Sweep, runs: Sequence[Run], shared: dict[str, Any]) -> dict[str
             own,
             lambda run: (
                 run.header.get("algorithm_version"),
-                run.args.get("hparams") or "",
+                json.dumps(_overrides(run), sort_keys=True) if run.overrides else "",
+                _paths(run),
                 run.args.get("checkpoint_freq") or 0,
             ),
         )
@@ -112,9 +182,13 @@ def _rows(sweep: Sweep, runs: Sequence[Run], shared: dict[str, Any]) -> dict[str
                 if len(versions) == 1 or version == sweep.plan.versions.get(algorithm)
                 else f"{algorithm}@{str(version)[:6]}"
             )
-            if overrides := {name: value for name, value in group[0].overrides.items() if name not in shared}:
+            if overrides := {
+                name: value for name, value in _overrides(group[0]).items() if name not in shared
+            }:
                 label += f" [{_assignments(overrides)}]"
             label += extra
+            if label in rows and _paths(rows[label][0]) != _paths(group[0]):
+                label += f" [paths={_paths(group[0])[:6]}]"
             while label in rows:
                 label += f" [seed={group[0].args.get('seed')}]"
             rows[label] = group
@@ -131,10 +205,16 @@ def _by_seed_if_repeated(runs: list[Run]) -> list[list[Run]]:
 
 def _distinctions(settings: Sequence[dict[str, Any]]) -> list[str]:
     differing = [name for name in settings[0] if len({setting[name] for setting in settings}) > 1]
-    return [
-        f" [{_assignments({name: setting[name] for name in differing})}]" * bool(differing)
-        for setting in settings
-    ]
+    if not differing:
+        return [""] * len(settings)
+    return [f" [{_assignments({name: setting[name] for name in differing})}]" for setting in settings]
+
+
+def _listed(names: str | Sequence[str]) -> str:
+    if isinstance(names, str):
+        return names
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(map(str, names[:MOST_NAMED])) + more
 
 
 def _assignments(values: dict[str, Any]) -> str:

@@ -7,17 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from domainbed_fair.metrics import mean_where_defined
 from domainbed_fair.records.runs import METRIC_INDEX, OUT
 from domainbed_fair.reporting import tradeoff
 from domainbed_fair.reporting.plotting import BLUE, GREY, LINE_STYLES, ORANGE, axis_label, make_panels
-from domainbed_fair.reporting.results import AVERAGE, Results, metric_named
-from domainbed_fair.reporting.tables import title_of
+from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, title_of
 
+NAMES = ("tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training")
 ABLATIONS = ("FEDORA_NoEa", "FEDORA_NoT", "FEDORA_NoFair", "FEDORA")
 
 
 class Plot(NamedTuple):
-    name: str
+    name: str  # one of NAMES
     caption: str
     figure: Figure
 
@@ -28,9 +29,9 @@ def plots(results: Results, fairness: str) -> Iterator[Plot]:
     if results.has_counts:
         yield Plot(
             "tradeoff",
-            "Accuracy against fairness, averaged over held-out domains, with standard errors over trials. "
+            "Accuracy against fairness, averaged over held-out domains, with standard errors. "
             "The line joins the algorithms that no other beats on both. Squares are selected by accuracy, "
-            "circles by a fairness metric.",
+            "circles by a fairness metric. A hollow point is no candidate: see the table's marks.",
             tradeoff.averaged(results, rows, fairness),
         )
         yield Plot(
@@ -115,7 +116,8 @@ def _ablations(results: Results, labels: Sequence[str], fairness: str) -> Figure
     figure, panels = make_panels(3, 3, (3.3, 0.4 * len(labels) + 1.1))
     for axes, metric in zip(panels, (fairness, "auc_fair", "acc"), strict=True):
         scale = 100 if metric_named(metric).percent else 1
-        means, errors, _ = scale * np.array([results.estimate(label, AVERAGE, metric) for label in labels]).T
+        means = [scale * results.estimate(label, AVERAGE, metric).mean for label in labels]
+        errors = [scale * results.error(label, AVERAGE, metric) for label in labels]
         bars = axes.barh(labels, means, xerr=np.nan_to_num(errors), color=[GREY] * (len(labels) - 1) + [BLUE])
         axes.bar_label(bars, fmt="%.1f" if scale > 1 else "%.2f", label_type="center", color="white")
         axes.set_xlabel("accuracy (%)" if metric == "acc" else axis_label(metric))
@@ -131,7 +133,7 @@ def _training_curves(results: Results, rows: Sequence[str], fairness: str | None
         choice = results.selected(label)[0]
         steps, validation = (
             choice.run.series["step"],
-            np.delete(choice.run.values[:, :, OUT], choice.env, 1).mean(1),
+            mean_where_defined(np.delete(choice.run.values[:, :, OUT], choice.env, 1), 1),
         )
         for metric, (colour, line) in zip(filter(None, ("acc", fairness)), LINE_STYLES, strict=False):
             (handles[f"validation {title_of(metric)}"],) = axes.plot(

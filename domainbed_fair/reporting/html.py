@@ -6,7 +6,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,35 +14,60 @@ import jinja2
 import matplotlib
 import numpy as np
 
-from domainbed_fair.lib.files import write_atomically
+from domainbed_fair.lib import outputs
+from domainbed_fair.lib.files import names_only, write_atomically
+from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.metrics import FAIRNESS_METRICS
 from domainbed_fair.records.finding import Sweep
 from domainbed_fair.reporting import document, figures, plotting, tables, verdict
 from domainbed_fair.reporting.results import Results
 from domainbed_fair.reporting.tables import Cell, Grid
 
+Collected = Sequence[tuple[Sweep, list[Results]]]
+
+SUFFIXES = {"pdf": "Creator", "png": "Software"}  # and where each names its maker
+
+
+def figure_folder(path: Path) -> Path:
+    return path.with_name(f"{path.stem}_figures")
+
+
+def figure_paths(path: Path, collected: Collected) -> Iterator[Path]:
+    """Every file that the report at `path` may write beside itself."""
+    for _, _, stem in _experiments(path, collected):
+        yield from (_figure_path(stem, name, suffix) for name in figures.NAMES for suffix in SUFFIXES)
+
 
 def write_report(
-    path: Path, collected: Sequence[tuple[Sweep, list[Results]]], metrics: Sequence[str], baseline: str | None
-) -> Path:
-    """Write the page, and return the folder of its figures."""
-    folder = path.with_name(f"{path.stem}_figures")
-    sections: list[dict[str, Any]] = []
-    for _, all_results in collected:
-        for main in (
-            results for results in all_results if results.rule == "training_domain" and not results.is_empty
-        ):
-            others = [r for r in all_results if r.experiment is main.experiment and r is not main]
-            name = re.sub(r"\W+", "-", f"{len(sections) + 1} {main.experiment.name}").strip("-")[:80]
-            sections.append(
-                _section(main, others, metrics or main.default_metrics(), baseline, folder / name)
-            )
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    path: Path, collected: Collected, metrics: Sequence[str], baseline: str | None, samples: bool = False
+) -> None:
+    sections = []
+    for main, others, stem in _experiments(path, collected):
+        section = _section(main, others, metrics or main.default_metrics(), baseline, stem)
+        sections.append(section | {"samples": _samples(main) if samples else []})
     unfinished = [(sweep.name, document.unfinished(sweep)) for sweep, _ in collected if sweep.left_out]
+    for _, grid in unfinished:  # why a job failed may quote a row or a path
+        grid.notes = ["".join(note.partition(": failed")[:2]) for note in grid.notes]
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     write_atomically(
         path, environment.get_template("report.html").render(sections=sections, unfinished=unfinished)
     )
-    return folder
+
+
+def _experiments(path: Path, collected: Collected) -> Iterator[tuple[Results, list[Results], Path]]:
+    """Each one's results under the default rule and under the others, and how its figures' names start."""
+    found = [results for _, all_results in collected for results in all_results]
+    mains = [results for results in found if results.rule == "training_domain" and not results.is_empty]
+    for number, main in enumerate(mains, 1):
+        others = [
+            results for results in found if results.experiment is main.experiment and results is not main
+        ]
+        name = re.sub(r"\W+", "-", f"{number} {main.experiment.name}").strip("-")[:80]
+        yield main, others, figure_folder(path) / name
+
+
+def _figure_path(stem: Path, name: str, suffix: str) -> Path:
+    return stem.with_name(f"{stem.name}-{name}.{suffix}")
 
 
 def _section(
@@ -70,28 +95,27 @@ def _section(
             ("Rates and counts by group", [_groups(main, env) for env in main.envs if main.has_counts]),
             ("Selected hyperparameters", [_hyperparameters(main)]),
         ],
-        "samples": _samples(main),
     }
 
 
 def _saved(plot: figures.Plot, stem: Path) -> str:
     """Save both files, and return the PNG as base64."""
-    for suffix in "pdf", "png":
+    for suffix, maker in SUFFIXES.items():
         content = io.BytesIO()
-        plot.figure.savefig(content, format=suffix, dpi=130)
-        write_atomically(stem.with_name(f"{stem.name}-{plot.name}.{suffix}"), content.getvalue())
+        plot.figure.savefig(content, format=suffix, dpi=130, metadata={maker: outputs.MAKER})
+        write_atomically(_figure_path(stem, plot.name, suffix), content.getvalue())
     return base64.b64encode(content.getvalue()).decode()
 
 
 def _groups(results: Results, env: int) -> Grid:
     header, labels = results.experiment.example.header, results.label_counts[results.envs.index(env)]
     binary = labels.shape[1] == 2
-    grid = Grid(f"Held out: {results.experiment.environments[env]}", ["", *header["groups"]])
-    grid.notes = [
-        f"Positive means {header['classes'][1]!r}. " * binary + "Rates are in percent, over all trials."
-    ]
-    grid.rows.append([Cell.of("test rows"), *(Cell.of(f"{count:,}") for count in labels.sum(1))])
+    grid = Grid(f"Held out: {results.name(env)}", ["", *header["groups"]])
+    grid.notes = [f"Rates are in percent, over all trials. One that rests on under {LEAST_ROWS} rows is n/a."]
+    sizes = (f"{size:,}" if size >= LEAST_ROWS else f"under {LEAST_ROWS}" for size in labels.sum(1))
+    grid.rows.append([Cell.of("test rows"), *map(Cell.of, sizes)])
     if binary:
+        grid.notes.append(f"Positive means {header['classes'][1]!r}.")
         grid.rows.append(
             [Cell.of("labelled positive"), *(Cell.of(_percent(row[1], row.sum())) for row in labels)]
         )
@@ -99,7 +123,8 @@ def _groups(results: Results, env: int) -> Grid:
         if not row[env]:
             continue
         cells = []
-        for counts in np.sum([choice.test_counts for choice in row[env].values()], 0):  # type: ignore[arg-type]
+        # Trials share most rows, so their mean, and not their sum, is what a rate rests on.
+        for counts in np.mean([choice.test_counts for choice in row[env].values()], 0):  # type: ignore[arg-type]
             text = f"accuracy {_percent(counts.trace(), counts.sum())}"
             if binary:
                 text = (
@@ -124,13 +149,13 @@ def _hyperparameters(results: Results) -> Grid:
             name for name in first if any(run.header["hparams"].get(name) != first[name] for run in runs)
         ]
         for index, choice in enumerate(results.selected(label)):
-            hparams, args = choice.run.header["hparams"], choice.run.args
+            hparams, args = names_only(choice.run.header["hparams"]), choice.run.args
             values = ", ".join(
                 f"{n}={hparams[n]:.3g}" if isinstance(hparams[n], float) else f"{n}={hparams[n]}"
                 for n in searched or first
             )
             place = (
-                results.experiment.environments[choice.env],
+                results.name(choice.env),
                 args["trial_seed"],
                 args["hparams_seed"],
                 choice.step,
@@ -146,9 +171,7 @@ def _hyperparameters(results: Results) -> Grid:
 
 def _samples(results: Results) -> list[dict[str, Any]]:
     found: dict[int, dict[str, Any]] = {}
-    runs = sorted(
-        (run for runs in results.experiment.rows.values() for run in runs), key=lambda run: run.algorithm
-    )
+    runs = sorted(results.experiment.runs, key=lambda run: run.algorithm)
     for run in (run for run in runs if run.args["hparams_seed"] == run.args["trial_seed"] == 0):
         env = run.args["test_envs"][0]
         if env not in found and (files := run.samples()):
@@ -164,4 +187,4 @@ def _samples(results: Results) -> list[dict[str, Any]]:
 
 
 def _percent(part: float, whole: float) -> str:
-    return tables.formatted(part / whole if whole else math.nan, "acc")
+    return tables.formatted(part / whole if whole >= LEAST_ROWS else math.nan, "acc")

@@ -1,25 +1,28 @@
 """The selected models of an experiment, and their means and standard errors over trials."""
 
 import collections
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
 
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.model_selection import RULES, Criterion, Selected, majority_class, select
+from domainbed_fair.model_selection import RULES, Criterion, Selected, majority_class, select, source_metric
 from domainbed_fair.records.finding import Sweep, find_sweeps
-from domainbed_fair.records.runs import IN, METRIC_INDEX, Run
+from domainbed_fair.records.runs import IN, METRIC_INDEX, Run, least_in_cell, measured
 from domainbed_fair.reporting.experiments import Experiment, experiments_of
+from domainbed_fair.reporting.sampling import sampling_variances
 
 AVERAGE, WORST = "Avg", "Worst"
 MAJORITY, TRUE_LABELS = "(majority)", "(true labels)"
 SHOWABLE = [*metrics.METRICS, *(f"source_{name}" for name in metrics.METRICS)]
+IMBALANCED = 0.8  # the commonest class's share, above which balanced accuracy is shown too
 CSV_COLUMNS = [
     "sweep",
     "dataset",
@@ -36,7 +39,7 @@ CSV_COLUMNS = [
 
 
 class Estimate(NamedTuple):
-    """`mean` is NaN if the metric is undefined in any trial, and `stderr` with a single trial."""
+    """Over the trials in which the metric is defined. `stderr` is NaN with one, and `mean` with none."""
 
     mean: float
     stderr: float
@@ -44,14 +47,24 @@ class Estimate(NamedTuple):
 
 
 def metric_named(name: str) -> metrics.Metric:
-    return metrics.METRICS[name.removeprefix("source_")]
+    if name in SHOWABLE:
+        return metrics.METRICS[source_metric(name) or name]
+    return metrics.Metric(name, "a user's own metric; it is not ranked, and its ± is over trials alone", True)
 
 
-def estimate_of(values: Sequence[float]) -> Estimate:
-    count = len(values)
-    mean = math.fsum(values) / count if count else math.nan
-    variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1) if count > 1 else math.nan
-    return Estimate(mean, math.sqrt(variance / max(count, 1)), count)
+def title_of(metric: str) -> str:
+    title = metric_named(metric).title
+    return f"source {title}" if source_metric(metric) else title
+
+
+def estimate_of(values: Iterable[float]) -> Estimate:
+    values = list(values)
+    defined = [value for value in values if not math.isnan(value)]
+    if (count := len(defined)) < 2:
+        return Estimate(defined[0], math.nan, 1) if defined else Estimate(math.nan, math.nan, len(values))
+    mean = math.fsum(defined) / count
+    variance = math.fsum((value - mean) ** 2 for value in defined) / (count - 1)
+    return Estimate(mean, math.sqrt(variance / count), count)
 
 
 @dataclass
@@ -61,6 +74,8 @@ class Results:
     experiment: Experiment
     rule: str
     criterion: Criterion
+    _estimates: dict[tuple[str, int | str, str], Estimate] = field(default_factory=dict)
+    _variances: dict[tuple[str, int, tuple[int, int]], dict[str, float]] = field(default_factory=dict)
 
     @cached_property
     def cells(self) -> dict[str, dict[int, dict[int, Selected]]]:
@@ -78,10 +93,35 @@ class Results:
         return cells
 
     @cached_property
+    def examples(self) -> dict[tuple[int, int], Run]:
+        """A run for each held-out environment and trial, in order. The others have the same splits."""
+        alone = (run for run in self.experiment.runs if len(run.args["test_envs"]) == 1)
+        return dict(
+            sorted({(run.args["test_envs"][0], run.args["trial_seed"]): run for run in alone}.items())
+        )
+
+    @cached_property
     def envs(self) -> list[int]:
         """Those that some run held out alone."""
-        held_out = (run.args["test_envs"] for runs in self.experiment.rows.values() for run in runs)
-        return sorted({envs[0] for envs in held_out if len(envs) == 1})
+        return sorted({env for env, _ in self.examples})
+
+    @cached_property
+    def trials(self) -> int:
+        """Of the fullest cell."""
+        return max((len(cell) for row in self.cells.values() for cell in row.values()), default=0)
+
+    def name(self, column: int | str) -> str:
+        """A domain never takes the name of the average or the worst."""
+        if isinstance(column, str):
+            return column
+        names = self.experiment.environments
+        name = names[column]
+        while name in (AVERAGE, WORST) or (name != names[column] and name in names):
+            name += " (domain)"
+        return name
+
+    def names(self, envs: Iterable[int]) -> str:
+        return ", ".join(map(self.name, envs))
 
     @property
     def is_empty(self) -> bool:
@@ -93,15 +133,18 @@ class Results:
 
     @property
     def labels(self) -> list[str]:
-        return [*self.cells, *([MAJORITY, TRUE_LABELS] if self.has_counts else [])]
+        return [*self.cells, MAJORITY, TRUE_LABELS] if self.has_counts else list(self.cells)
 
     def default_metrics(self) -> list[str]:
         if not self.has_counts:
             return ["acc"]
         labels = self.label_counts.sum((0, 1))
         imposed = self.criterion.fairness_metric
-        fairness = [imposed, "dp"] if imposed and imposed not in ("dp", "auc_fair") else ["dp", "auc_fair"]
-        return [*fairness, "acc", *["balanced_acc"] * bool(labels.max() > 0.8 * labels.sum())]
+        shown = [imposed, "dp"] if imposed and imposed not in ("dp", "auc_fair") else ["dp", "auc_fair"]
+        shown.append("acc")
+        if labels.max() > IMBALANCED * labels.sum():
+            shown.append("balanced_acc")
+        return shown + self.experiment.own_metrics
 
     @cached_property
     def label_counts(self) -> np.ndarray:
@@ -122,56 +165,116 @@ class Results:
             return {trial: selected.value(metric) for trial, selected in self.cells[label][env].items()}
         return {0: float(self._references[label][env].get(metric, math.nan))}
 
+    def domains(self, label: str, metric: str) -> list[int]:
+        """Those where the row's figure is defined, which are those that its average and its worst go over."""
+        return [env for env in self.envs if not math.isnan(self.estimate(label, env, metric).mean)]
+
+    def measured_domains(self, metric: str) -> list[int]:
+        """Those where any algorithm's figure is defined."""
+        return [
+            env
+            for env in self.envs
+            if any(not math.isnan(self.estimate(label, env, metric).mean) for label in self.cells)
+        ]
+
     def estimate(self, label: str, column: int | str, metric: str) -> Estimate:
-        """`column` is an environment, AVERAGE or WORST. Those two need every environment."""
-        if isinstance(column, int):
-            return estimate_of(list(self.values(label, column, metric).values()))
-        by_env = [self.values(label, env, metric) for env in self.envs]
-        cells = [estimate_of(list(values.values())) for values in by_env]
-        if not all(by_env) or any(math.isnan(cell.mean) for cell in cells):
-            return Estimate(math.nan, math.nan, min(cell.trials for cell in cells))
-        if column == WORST:
-            return (min if metric_named(metric).higher_is_better else max)(cells, key=lambda cell: cell.mean)
+        """`column` is an environment, AVERAGE or WORST. Those two need every environment's jobs."""
+        key = label, column, metric
+        if key not in self._estimates:
+            if isinstance(column, int):
+                self._estimates[key] = estimate_of(self.values(label, column, metric).values())
+            else:
+                self._estimates[key] = self._over_domains(label, column, metric)
+        return self._estimates[key]
+
+    def _over_domains(self, label: str, column: str, metric: str) -> Estimate:
+        finished = min(self.estimate(label, env, metric).trials for env in self.envs)
+        envs = self._behind(label, column, metric)
+        if not finished or not envs:
+            return Estimate(math.nan, math.nan, finished)
+        cells = [self.estimate(label, env, metric) for env in envs]
+        by_env = [self.values(label, env, metric) for env in envs]
         complete = set.intersection(*map(set, by_env))
         over_trials = estimate_of(
-            [math.fsum(values[trial] for values in by_env) / len(cells) for trial in complete]
+            math.fsum(values[trial] for values in by_env) / len(envs) for trial in complete
         )
-        mean = math.fsum(cell.mean for cell in cells) / len(cells)
+        mean = math.fsum(cell.mean for cell in cells) / len(envs)
         return Estimate(mean, over_trials.stderr, min(cell.trials for cell in cells))
 
+    def _behind(self, label: str, column: int | str, metric: str) -> list[int]:
+        """The environments that a column's figure is the mean of."""
+        if isinstance(column, int):
+            return [column]
+        envs = self.domains(label, metric)
+        if column == AVERAGE or not envs:
+            return envs
+        if metric not in SHOWABLE:  # nobody has said which way a user's metric is worse
+            return []
+        worst = min if metric_named(metric).higher_is_better else max
+        return [worst(envs, key=lambda env: self.estimate(label, env, metric).mean)]
+
+    def error(self, label: str, column: int | str, metric: str) -> float:
+        """The standard error over trials and over the drawing of the test rows, as far as each is known."""
+        estimate = self.estimate(label, column, metric)
+        if math.isnan(estimate.mean) or label not in self.cells:
+            return math.nan
+        parts = estimate.stderr**2, self.sampling_variance(label, self._behind(label, column, metric), metric)
+        known = [part for part in parts if not math.isnan(part)]
+        return math.sqrt(sum(known)) if known else math.nan
+
+    def sampling_variance(self, label: str, envs: Sequence[int], metric: str) -> float:
+        """Of the mean over `envs`. Trials share most rows, so more trials do not shrink it."""
+        if not self.has_counts or metric not in SHOWABLE:
+            return math.nan
+        name, by_env = source_metric(metric) or metric, []
+        for env in envs:
+            choices = list(self.cells[label][env].values())
+            by_split = []
+            for split in choices[0].splits(metric):
+                if (label, env, split) not in self._variances:
+                    counts = np.array([choice.run.counts[choice.checkpoint][split] for choice in choices])  # type: ignore[index]
+                    least = least_in_cell(choices[0].run.header)
+                    self._variances[label, env, split] = sampling_variances(counts, least)
+                if any(
+                    not math.isnan(choice.run.metric(name)[choice.checkpoint][split]) for choice in choices
+                ):
+                    by_split.append(self._variances[label, env, split][name])
+            by_env.append(sum(by_split) / len(by_split) ** 2)
+        # Held-out domains have their own test rows, but they share their sources.
+        return sum(by_env) / len(envs) if source_metric(metric) else sum(by_env) / len(envs) ** 2
+
     def validation(self, label: str, metric: str) -> float:
-        values = [selected.validation[METRIC_INDEX[metric]] for selected in self.selected(label)]
-        return estimate_of(values).mean
+        return estimate_of(choice.validation[METRIC_INDEX[metric]] for choice in self.selected(label)).mean
 
     def csv_rows(self, shown: Sequence[str] = ()) -> list[list[object]]:
-        experiment, names = self.experiment, self.experiment.environments
+        experiment = self.experiment
         start = [experiment.sweep.name, experiment.name, experiment.task, self.rule, self.criterion.name]
-        rows = []
-        for label in self.labels:
-            for column in [*self.envs, AVERAGE]:
-                for metric in shown or (metrics.METRICS if self.has_counts else ["acc"]):
-                    mean, stderr, trials = self.estimate(label, column, metric)  # type: ignore[arg-type]
-                    figures = [None if math.isnan(figure) else figure for figure in (mean, stderr)]
-                    place = names[column] if isinstance(column, int) else column
-                    rows += [[*start, label, place, metric, *figures, trials]] * bool(trials)
+        shown = shown or ([*metrics.METRICS, *experiment.own_metrics] if self.has_counts else ["acc"])
+        columns: list[int | str] = [*self.envs, AVERAGE]
+        rows: list[list[object]] = []
+        for label, column, metric in itertools.product(self.labels, columns, shown):
+            mean, stderr, trials = self.estimate(label, column, metric)
+            if trials:
+                figures = [None if math.isnan(figure) else figure for figure in (mean, stderr)]
+                rows.append([*start, label, self.name(column), metric, *figures, trials])
         return rows
 
     @cached_property
     def _references(self) -> dict[str, dict[int, dict[str, np.ndarray]]]:
         found: dict[str, dict[int, dict[str, np.ndarray]]] = {MAJORITY: {}, TRUE_LABELS: {}}
         for env, labels in zip(self.envs, self.label_counts, strict=True):
-            identity = np.eye(labels.shape[1])
-            guess = identity[majority_class(self._run_holding_out(env), env)]
-            majority, truth = (metrics.from_counts(labels[..., None] * says) for says in (guess, identity))
-            found[MAJORITY][env] = majority | {"auroc": np.array(0.5), "auc_fair": 0.5 + majority["dp_diff"]}
-            found[TRUE_LABELS][env] = truth | {"auroc": np.array(1.0), "auc_fair": 0.5 + truth["dp_diff"] / 2}
+            run, identity = self._run_holding_out(env), np.eye(labels.shape[1])
+            guess = identity[majority_class(run, env)]
+            majority, truth = (measured(labels[..., None] * says, run.header) for says in (guess, identity))
+            for label, values, auroc in (MAJORITY, majority, 0.5), (TRUE_LABELS, truth, 1.0):
+                found[label][env] = values | {
+                    "auroc": np.where(np.isnan(values["balanced_acc"]), np.nan, auroc),
+                    "auc_fair": 0.5 + values["dp_diff"] / 2,
+                }
         return found
 
     def _run_holding_out(self, env: int) -> Run:
-        runs = (
-            run for runs in self.experiment.rows.values() for run in runs if run.args["test_envs"] == [env]
-        )
-        return min(runs, key=lambda run: run.args["trial_seed"])
+        return next(run for (held_out, _), run in self.examples.items() if held_out == env)
 
 
 def collect(input_dir: str | Path, criterion: Criterion) -> list[tuple[Sweep, list[Results]]]:
@@ -196,13 +299,29 @@ def find_row(input_dir: str | Path, dataset: str | None, algorithm: str) -> tupl
             "dataset", dataset if dataset in names else Path(dataset).name.split(".")[0], sorted(names)
         )
         experiments = [found for found in experiments if name in (found.name, found.example.dataset)]
-    wanted = "GroupDRO" if algorithm.casefold() == "gdro" else algorithm.rpartition(":")[2]
-    label = pick("algorithm", wanted, {label: None for found in experiments for label in found.rows})
+    label = _label_of(
+        algorithm, {label: runs[0] for found in experiments for label, runs in found.rows.items()}
+    )
     experiments = [found for found in experiments if label in found.rows]
     if len(experiments) > 1:
         places = "; ".join(f"{found.name} in {found.sweep.name}" for found in experiments)
         raise UserError(f"{label} has results in several places ({places}); narrow --input_dir or --dataset")
     return experiments[0], label
+
+
+def _label_of(algorithm: str, rows: dict[str, Run]) -> str:
+    """`FILE.py:Class` means the row of that plug-in, even if a built-in has the class's name."""
+    if algorithm in rows:
+        return algorithm
+
+    def spec(text: str) -> str:
+        return PureWindowsPath(text).name.replace(".py:", ":")
+
+    wanted = "GroupDRO" if algorithm.casefold() == "gdro" else algorithm.rpartition(":")[2]
+    if ":" in algorithm:
+        launched = (run for run in rows.values() if spec(run.args.get("algorithm", "")) == spec(algorithm))
+        wanted = next((run.algorithm for run in launched), wanted)
+    return pick("algorithm", wanted, rows)
 
 
 def csv_rows(

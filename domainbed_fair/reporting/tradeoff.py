@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from domainbed_fair import metrics
+from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.reporting.marks import Marks
 from domainbed_fair.reporting.plotting import BLUE, GREY, ORANGE, axis_label, make_panels
 from domainbed_fair.reporting.results import AVERAGE, MAJORITY, TRUE_LABELS, Results, metric_named
 
@@ -30,13 +32,14 @@ def by_domain(results: Results, rows: Sequence[str], fairness: str) -> Figure:
     figure, panels = make_panels(len(envs), 2, (4.8, height), LEGEND_WIDTH)
     all_points = []
     for axes, env, counts in zip(panels, envs, results.label_counts, strict=False):
-        axes.set_title(results.experiment.environments[env][:60])
+        axes.set_title(results.name(env)[:60])
         all_points.append(_algorithms(axes, results, rows, fairness, env))
         truth = results.estimate(TRUE_LABELS, env, fairness).mean
         axes.plot(truth, 100, "*", color="black", markersize=11, label="true labels")
-        if fairness == "dp" and counts.shape == (2, 2) and counts.sum(1).all():
+        present = counts[counts.any(1)]
+        if fairness == "dp" and present.shape == (2, 2) and present.sum(1).min() >= LEAST_ROWS:
             ratios = np.linspace(0.02, 1, 99)
-            ceiling = 100 * metrics.accuracy_ceiling(counts, ratios)
+            ceiling = 100 * metrics.accuracy_ceiling(present, ratios)
             axes.plot(ratios, ceiling, "--", color="black", linewidth=1, label="ceiling")
     return _finished(figure, all_points)
 
@@ -52,14 +55,22 @@ def pareto_front(points: Points, higher_is_fairer: bool) -> list[str]:
 
 
 def _algorithms(axes: Any, results: Results, rows: Sequence[str], fairness: str, column: int | str) -> Points:
-    points = {}
+    points, candidates, marks = {}, {}, Marks(results)
     for number, label in enumerate(rows, 1):
-        x, y = (results.estimate(label, column, metric) for metric in (fairness, "acc"))
-        points[label] = x.mean, 100 * y.mean
+        x, y = (results.estimate(label, column, metric).mean for metric in (fairness, "acc"))
+        x_error, y_error = (results.error(label, column, metric) for metric in (fairness, "acc"))
+        points[label] = x, 100 * y
+        if not marks.objection(label, column, fairness):
+            candidates[label] = points[label]
         colour, shape = (BLUE, "s") if results.criterion_of(label) == "acc" else (ORANGE, "o")
-        axes.errorbar(*points[label], 100 * y.stderr, x.stderr, "none", ecolor=colour, alpha=0.5)
-        axes.plot(*points[label], shape, color=colour, markersize=5, label=f"{number}  {label}")
-    front = [points[label] for label in pareto_front(points, metric_named(fairness).higher_is_better)]
+        style = {
+            "color": colour,
+            "markerfacecolor": colour if label in candidates else "white",
+            "markersize": 5,
+        }
+        axes.errorbar(*points[label], 100 * y_error, x_error, "none", ecolor=colour, alpha=0.5)
+        axes.plot(*points[label], shape, label=f"{number}  {label}", **style)
+    front = [points[label] for label in pareto_front(candidates, metric_named(fairness).higher_is_better)]
     axes.plot(*np.reshape(front, (-1, 2)).T, color=GREY, linewidth=1, zorder=0, label="Pareto front")
     floor = 100 * results.estimate(MAJORITY, column, "acc").mean
     axes.axhline(floor, color=GREY, linestyle=":", label="majority predictor")

@@ -1,54 +1,82 @@
 """An experiment's results in a few plain sentences."""
 
+import collections
 import math
 
+from domainbed_fair.reporting import notes
 from domainbed_fair.reporting.comparison import Comparison
-from domainbed_fair.reporting.results import AVERAGE, MAJORITY, TRUE_LABELS, WORST, Results, metric_named
-from domainbed_fair.reporting.tables import formatted, title_of
+from domainbed_fair.reporting.marks import MARKS, Marks
+from domainbed_fair.reporting.results import (
+    AVERAGE,
+    MAJORITY,
+    TRUE_LABELS,
+    WORST,
+    Results,
+    metric_named,
+    title_of,
+)
+from domainbed_fair.reporting.tables import formatted, with_error
 
 
 def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
+    marks, title = Marks(results), title_of(fairness)
+    shown = [fairness, "acc"] if results.has_counts else ["acc"]
+
     def mean(label: str, metric: str, column: str = AVERAGE) -> float:
         return results.estimate(label, column, metric).mean
 
     def figures(label: str) -> str:
-        accuracy = f"{formatted(mean(label, 'acc'), 'acc')}% accuracy"
-        if not results.has_counts:
-            return accuracy
-        average, worst = (formatted(mean(label, fairness, column), fairness) for column in (AVERAGE, WORST))
-        return f"{accuracy}, {title_of(fairness)} {average}" + f" ({worst} in its worst domain)" * (
-            len(results.envs) > 1
-        )
+        text = f"{label}: {with_error(results, label, AVERAGE, 'acc')}% accuracy"
+        if results.has_counts:
+            text += f", {title} {with_error(results, label, AVERAGE, fairness)}"
+            if len(results.domains(label, fairness)) > 1:
+                text += f" ({formatted(mean(label, fairness, WORST), fairness)} in its worst domain)"
+        if own := marks.of(label, AVERAGE, shown):
+            text += f". In at least one of its cells, {'; '.join(MARKS[mark] for mark in own)}"
+        return text
 
+    sentences = [
+        f"Each model was tested on a domain whose labels it never saw ({results.names(results.envs)})."
+    ]
+    sentences += notes.on_the_data(results, shown)
     rows = [label for label in results.cells if not math.isnan(mean(label, "acc"))]
-    names = ", ".join(results.experiment.environments[env] for env in results.envs)
-    sentences = [f"Each model was tested on a domain whose labels it never saw ({names})."]
     if not rows:
-        return [*sentences, "No algorithm has finished on all of them yet."]
-    accurate = max(rows, key=lambda label: mean(label, "acc"))
-    sentences.append(f"The most accurate is {accurate}: {figures(accurate)}.")
+        return [*sentences, "No algorithm has a figure for the average over them yet."]
+    objections = collections.defaultdict(list)
+    for label in rows:
+        objections[marks.objection(label, AVERAGE, "acc")].append(label)
+    candidates = objections.pop(None, [])
+    if candidates:
+        accurate = max(candidates, key=lambda label: mean(label, "acc"))
+        sentences.append(f"The most accurate is {figures(accurate)}.")
+    else:
+        sentences.append("No algorithm can be recommended.")
     if not results.has_counts:
         return sentences
 
-    floor, sign = mean(MAJORITY, "acc"), 1 if metric_named(fairness).higher_is_better else -1
-    useful = [label for label in rows if mean(label, "acc") > floor and not math.isnan(mean(label, fairness))]
-    fairest = max(useful, key=lambda label: sign * mean(label, fairness), default=None)
+    sign = 1 if metric_named(fairness).higher_is_better else -1
+    measured = [
+        label
+        for label in candidates
+        if not math.isnan(mean(label, fairness)) and not marks.objection(label, AVERAGE, fairness)
+    ]
+    fairest = max(measured, key=lambda label: sign * mean(label, fairness), default=None)
     if fairest:
-        sentences.append(
-            f"Of those that beat a constant guess, the fairest is {fairest}: {figures(fairest)}."
-        )
+        sentences.append(f"Of those that clearly beat a constant guess, the fairest is {figures(fairest)}.")
+    elif candidates:
+        sentences.append(f"None is named the fairest, as {title} is undefined.")
+    for mark, labels in objections.items():
+        sentences.append(f"Not a candidate, as {MARKS[str(mark)]}: {', '.join(labels)}.")
     sentences.append(
-        f"Always guessing the commonest class scores {formatted(floor, 'acc')}%"
-        + (". " if useful else ", and no algorithm does better. ")
-        + f"The labels themselves have {title_of(fairness)} "
-        + f"{formatted(mean(TRUE_LABELS, fairness), fairness)} "
-        + f"({metric_named(fairness).meaning})."
+        f"Always guessing the commonest class scores {formatted(mean(MAJORITY, 'acc'), 'acc')}%. The labels "
+        f"themselves have {title} {formatted(mean(TRUE_LABELS, fairness), fairness)} "
+        f"({metric_named(fairness).meaning})."
     )
     if fairest and baseline and fairest != baseline:
         comparison = Comparison(results, baseline)
-        on_fairness, on_accuracy = (comparison.difference(fairest, metric) for metric in (fairness, "acc"))
+        on_fairness, on_accuracy = (comparison.difference(fairest, metric) for metric in shown)
         sentences.append(
-            f"Against {baseline}, {fairest} changes {title_of(fairness)} by "
+            f"Against {baseline}, {fairest} changes {title} by "
             f"{formatted(on_fairness.mean, fairness, '+')} ({on_fairness.verdict}) and accuracy by "
             f"{formatted(on_accuracy.mean, 'acc', '+')} points ({on_accuracy.verdict})."
         )
