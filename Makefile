@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint versions
 
 demo: .venv/installed
 	$(BIN)/python -m domainbed_fair.scripts.sweep launch
@@ -15,6 +15,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+versions: .venv/installed-dev
+	$(BIN)/python tests/record_versions.py $(if $(RELEASED),--released $(RELEASED))
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,6 @@
 """The commands as Python functions. Keyword arguments are the commands' flags, and `hparams` is a dict."""
 
 import dataclasses
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib import outputs
+from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.hashing import digest
-from domainbed_fair.lib.job_args import Arguments, JobArgs, LaunchOptions, SweepShape
+from domainbed_fair.lib.job_args import (
+    Arguments,
+    DataArgs,
+    JobArgs,
+    LaunchOptions,
+    SweepShape,
+    refuse_unknown,
+    several,
+)
 from domainbed_fair.model_selection import Criterion
 from domainbed_fair.records.job_folders import RESULTS
 from domainbed_fair.records.runs import read_records
@@ -25,6 +33,8 @@ if TYPE_CHECKING:
 
 __all__ = ["UserError"]
 
+Columns = str | int | Sequence[str | int]
+
 
 @dataclass(frozen=True)
 class FrameDataset:
@@ -35,7 +45,8 @@ class FrameDataset:
     def saved_in(self, output_dir: str | Path) -> dict[str, Any]:
         """A copy lies with the results, where workers and `export` find it."""
         path = Path(output_dir, f"{self.name}.{digest(np.frombuffer(self.parquet, np.uint8))[:8]}.parquet")
-        if not path.exists():
+        outputs.check(path, outputs.Kind("copy of the table", lambda file: file.read_bytes() == self.parquet))
+        if not path.exists() or outputs.is_empty(path):
             write_atomically(path, self.parquet)
         return {"dataset": str(path), **self.table_flags}
 
@@ -43,57 +54,52 @@ class FrameDataset:
 def from_dataframe(
     frame: pd.DataFrame,
     *,
-    label: str,
-    sensitive: str | Sequence[str],
-    domain: str,
-    drop: Sequence[str] = (),
+    label: str | int,
+    sensitive: Columns,
+    domain: Columns,
+    drop: Columns = (),
+    categorical: Columns = (),
+    numeric: Columns = (),
+    na_values: Any = (),
     image: str | None = None,
+    decimal: str | None = None,
     name: str = "table",
 ) -> FrameDataset:
-    """A dataset for `train` and `sweep`. Image paths may be relative to the working folder."""
-    import pyarrow as pa
-    import pyarrow.parquet
+    """A dataset for `train` and `sweep`. The arguments are the table flags.
 
-    from domainbed_fair.readers.table_files import Table
+    Columns of the `category` type are categories, whatever their values look like. Image paths may be
+    relative to the working folder.
+    """
+    from domainbed_fair.readers.frames import without_unused
 
-    table = Table.from_frame(frame)
-    if image:
-        paths = table.columns[table.find(image)].to_pylist()
-        table.columns[table.find(image)] = pa.chunked_array(
-            [[path and str(Path(path).resolve()) for path in paths]]
-        )
-    file = io.BytesIO()
-    pyarrow.parquet.write_table(pa.table(table.columns), file)
-    flags = {
-        "label": label,
-        "sensitive": _several(sensitive),
-        "domain": domain,
-        "drop": _several(drop),
-        "image": image,
-    }
-    return FrameDataset(name, file.getvalue(), flags)
+    roles = {"label": label, "sensitive": sensitive, "domain": domain, "image": image, "drop": drop}
+    kinds = {"categorical": categorical, "numeric": numeric, "na_values": na_values, "decimal": decimal}
+    table, args = without_unused(frame, DataArgs.of(roles | kinds))
+    return FrameDataset(name, table.to_parquet(), {flag: getattr(args, flag) for flag in args.table_flags})
 
 
 def train(
     dataset: str | Path | FrameDataset,
-    algorithm: "str | type[Algorithm]",
+    algorithm: Any,
     *,
     output_dir: str | Path,
-    test_envs: int | str | Sequence[int | str] = 0,
     **flags: Any,
 ) -> pd.DataFrame:
-    """Run one job, and return its records. The last step's model is `output_dir/model.safetensors`."""
+    """Run one job, and return its records. The last step's model is `output_dir/model.safetensors`.
+
+    `algorithm` is a name, `FILE.py:name`, an algorithm class or a scikit-learn classifier.
+    """
     from domainbed_fair.sweeps import running
     from domainbed_fair.training import jobs
 
-    own = {"algorithm": _spec(algorithm), "test_envs": _several(test_envs)}
-    running.run_job(jobs.plan_job(JobArgs.of(_given(dataset, output_dir, flags, JobArgs) | own)))
+    given = _given(dataset, output_dir, flags, JobArgs) | {"algorithm": _spec(algorithm)}
+    running.run_job(jobs.plan_job(JobArgs.of(given)))
     return pd.DataFrame(read_records(Path(output_dir, RESULTS)))
 
 
 def sweep(
     dataset: str | Path | FrameDataset,
-    algorithms: "Sequence[str | type[Algorithm]]",
+    algorithms: Any,
     *,
     output_dir: str | Path,
     **flags: Any,
@@ -103,10 +109,11 @@ def sweep(
     from domainbed_fair.sweeps.planning import plan_sweep
 
     given = _given(dataset, output_dir, flags, JobArgs, SweepShape, LaunchOptions)
-    given |= {
-        "datasets": [given["dataset"]],
-        "algorithms": [_spec(algorithm) for algorithm in _several(algorithms)],
-    }
+    by_spec: dict[str, Any] = {}
+    for algorithm in several(algorithms):
+        if by_spec.setdefault(spec := _spec(algorithm), algorithm) != algorithm:
+            raise UserError(f"two of the algorithms are called {spec}; put them in a file, under other names")
+    given |= {"datasets": [given["dataset"]], "algorithms": list(by_spec)}
     options = LaunchOptions.of(given)
     launcher = command_launchers.find(options.command_launcher)
     if failures := plan_sweep(JobArgs.of(given), SweepShape.of(given)).launch(launcher, options):
@@ -128,7 +135,8 @@ def export(
     """Write the selected model, and return it."""
     from domainbed_fair.deploy.exporting import ExportArgs, export_model
 
-    _refuse_unknown(flags, ExportArgs)
+    refuse_unknown(flags, ExportArgs)
+    test_env = None if test_env is None else str(test_env)
     export_model(
         ExportArgs.of(
             flags | {"input_dir": input_dir, "algorithm": algorithm, "output": output, "test_env": test_env}
@@ -153,23 +161,14 @@ def check_algorithm(algorithm: "type[Algorithm]", hparams: dict[str, Any] | None
 def _given(
     dataset: Any, output_dir: str | Path, flags: dict[str, Any], *kinds: type[Arguments]
 ) -> dict[str, Any]:
-    _refuse_unknown(flags, *kinds)
+    refuse_unknown(flags, *kinds)
     data = dataset.saved_in(output_dir) if isinstance(dataset, FrameDataset) else {"dataset": str(dataset)}
-    lists = {name: _several(flags[name]) for name in ("sensitive", "drop", "test_envs") if name in flags}
-    return data | flags | lists | {"output_dir": output_dir}
+    if flags.get("test_envs") is not None:  # as text, so that 1 is the domain of that name if there is one
+        flags = flags | {"test_envs": [str(env) for env in several(flags["test_envs"])]}
+    return data | flags | {"output_dir": output_dir}
 
 
-def _refuse_unknown(flags: dict[str, Any], *kinds: type[Arguments]) -> None:
-    known = {field.name for kind in kinds for field in dataclasses.fields(kind)}
-    for name in flags.keys() - known:
-        raise unknown("argument", name, known)
-
-
-def _spec(algorithm: "str | type[Algorithm]") -> str:
+def _spec(algorithm: Any) -> str:
     from domainbed_fair.algorithms import name_of
 
     return algorithm if isinstance(algorithm, str) else name_of(algorithm)
-
-
-def _several(value: Any) -> list[Any]:
-    return [value] if isinstance(value, str | int | type) else list(value)

@@ -13,11 +13,13 @@ from domainbed_fair import networks
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.inputs import Inputs, image_inputs, table_inputs
 from domainbed_fair.data.samples import Samples
+from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import Choice, Kind, LogUniform, Option, as_distribution
 from domainbed_fair.lib.errors import UserError, pick
 from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.readers import census, embedding, faces, folder_layout, mnist, nysf, tables, yfcc
+from domainbed_fair.readers.table import Table
 
 _CLASSES: dict[str, type["MultipleDomainDataset"]] = {}
 DATASETS: list[str] = []
@@ -32,20 +34,31 @@ def num_environments(name: str) -> int:
 
 
 def dataset_class_for(args: DataArgs) -> type["MultipleDomainDataset"]:
-    """A built-in dataset by its name, or a class made for the user's table or image folder."""
+    """A dataset by its name or as `FILE.py:Class`, or a class made for the user's table or image folder."""
     path = Path(args.dataset)
-    if not (path.suffix or len(path.parts) > 1 or folder_layout.has_layout(path)):
+    if _is_plugin(args.dataset):
+        dataset = plugins.load_class(args.dataset, MultipleDomainDataset, "dataset")
+        if len(dataset.ENVIRONMENTS) < 2:
+            raise plugins.refusal("dataset", args.dataset, "its ENVIRONMENTS must name two domains or more")
+    elif not _is_file(path):
         dataset = get_dataset_class(args.dataset)
-        if args.label or args.sensitive or args.domain or args.drop or args.image:
-            raise UserError(
-                f"{dataset.__name__} is built in; --label and the other table flags are for files"
-            )
-        return dataset
-    if not path.exists():
+    elif not path.exists():
         raise UserError(f"there is no file {path}")
-    return _user_dataset(
-        DataArgs.of(vars(args) | {"dataset": str(path.resolve()), "data_dir": None}), stamp(path)
-    )
+    else:
+        return _user_dataset(
+            DataArgs.of(vars(args) | {"dataset": path.resolve(), "data_dir": None}), stamp(path)
+        )
+    if args.table_flags:
+        raise UserError(f"{dataset.__name__} reads its own data; --{args.table_flags[0]} is for tables")
+    return dataset
+
+
+def spec_for(args: DataArgs) -> str:
+    """The same dataset, named so that any process finds it from any folder."""
+    if _is_plugin(args.dataset):
+        return plugins.absolute(args.dataset)
+    path = Path(args.dataset)
+    return str(path.resolve()) if _is_file(path) else get_dataset_class(args.dataset).__name__
 
 
 class Environment(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
@@ -69,14 +82,14 @@ class Environment(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
 
 
 class MultipleDomainDataset:
-    """A subclass with `ENVIRONMENTS` registers by being defined, and gives `read`."""
+    """A subclass names its `ENVIRONMENTS` and gives `read`. It registers by being defined."""
 
     ENVIRONMENTS: ClassVar[Sequence[str]] = ()
     N_STEPS: ClassVar[int] = 1001
     CHECKPOINT_FREQ: ClassVar[int] = 100
     KIND: ClassVar[Kind] = "table"
     PHOTOGRAPHS: ClassVar[bool] = False
-    IS_FILE: ClassVar[bool] = False  # the user's own, named by its path
+    IS_FILE: ClassVar[bool] = False
     HPARAMS: ClassVar[dict[str, Any]] = {}  # this dataset's defaults for algorithms' hyperparameters
     DATA_HPARAMS: ClassVar[dict[str, Any]] = {
         "quantile_bins": 16,  # of each numeric column; 0 standardises it instead
@@ -85,11 +98,13 @@ class MultipleDomainDataset:
 
     def __init__(self, root: str | Path | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
         self.test_envs, self.settings = list(test_envs), self.data_settings(hparams)
-        self.samples = _load(self.load, Path(root or DataArgs.data_dir).resolve(), *self.settings.items())
+        self._stored = _load(self.load, Path(root or DataArgs.data_dir).resolve(), *self.settings.items())
+        self.samples = self._stored
         self.num_classes, self.num_groups = len(self.samples.classes), len(self.samples.groups)
 
     def __init_subclass__(cls, register: bool = True) -> None:
-        if register and cls.ENVIRONMENTS:
+        built_in = cls.__name__ in _CLASSES and _CLASSES[cls.__name__].__module__ == __name__
+        if register and cls.ENVIRONMENTS and not built_in:
             _CLASSES[cls.__name__] = cls
             DATASETS[:] = _CLASSES
 
@@ -100,7 +115,14 @@ class MultipleDomainDataset:
     @classmethod
     def load(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
         samples = cls.read(root, settings)
-        return tables.with_sensitive_input(samples) if settings["sensitive_input"] else samples
+        if not isinstance(samples, Samples):
+            raise UserError(f"{cls.__name__}.read must return Samples, as `cls.from_frame` makes them")
+        return samples
+
+    @classmethod
+    def from_frame(cls, frame: Any, **flags: Any) -> Samples:
+        """For `read`: the rows of a DataFrame, under the table flags such as `label` and `sensitive`."""
+        return tables.table_samples(Table.from_frame(frame), DataArgs.of(flags), cls.ENVIRONMENTS)
 
     @classmethod
     def data_settings(cls, hparams: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,6 +135,11 @@ class MultipleDomainDataset:
 
     def settle(self, train: np.ndarray, device: torch.device) -> Samples:
         """Make `samples` what a job with these training rows reads."""
+        self.samples = self._stored.settled(train)
+        if self.settings.get("sensitive_input"):
+            self.samples = tables.with_sensitive_input(self.samples)
+        if self.settings.get("freeze_backbone"):
+            self.samples = embedding.embedded(self.samples, self.settings, device)
         return self.samples
 
     def fit_encoding(self, rows: np.ndarray) -> TableEncoding:
@@ -133,7 +160,9 @@ class MultipleDomainDataset:
     @functools.cached_property
     def encoding(self) -> TableEncoding:
         """For `dataset[i]`: fitted on the source domains. A job fits its own on its training splits."""
-        return self.fit_encoding(np.flatnonzero(~np.isin(self.samples.domain, self.test_envs)))
+        sources = np.flatnonzero(~np.isin(self.samples.domain, self.test_envs))
+        self.settle(sources, torch.device("cpu"))
+        return self.fit_encoding(sources)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -172,12 +201,7 @@ class ImageDataset(MultipleDomainDataset):
         networks.check_backbone(settings)
         if folder_layout.has_layout(folder := root / cls.__name__):
             return tables.with_images(folder_layout.read_layout(folder), folder, settings["image_size"])
-        return cls.read(root, settings)
-
-    def settle(self, train: np.ndarray, device: torch.device) -> Samples:
-        if self.settings.get("freeze_backbone"):
-            self.samples = embedding.embedded(self.samples, self.settings, device)
-        return self.samples
+        return super().load(root, settings)
 
 
 class Adult(MultipleDomainDataset):
@@ -276,6 +300,14 @@ def lengths_for(kind: Kind) -> type[MultipleDomainDataset]:
     return MultipleDomainDataset if kind == "table" else ImageDataset
 
 
+def _is_plugin(name: str) -> bool:
+    return name.rpartition(":")[2].isidentifier() and ":" in name and not Path(name).exists()
+
+
+def _is_file(path: Path) -> bool:
+    return bool(path.suffix) or len(path.parts) > 1 or folder_layout.has_layout(path)
+
+
 @functools.lru_cache(maxsize=4)
 def _load(load: Callable[..., Samples], root: Path, *settings: tuple[str, Any]) -> Samples:
     """Once for each process. Forked workers inherit what their parent has loaded."""
@@ -289,7 +321,7 @@ def _user_dataset(args: DataArgs, file_stamp: object) -> type[MultipleDomainData
         raise UserError(
             f"{path} is a folder with no data.json; give a table, or see the docs on image folders"
         )
-    rows = folder_layout.read_layout(path) if path.is_dir() else tables.read_user_table(args)
+    rows = folder_layout.read_layout(path, args) if path.is_dir() else tables.read_user_table(args)
 
     def read(cls: type, root: Path, settings: Mapping[str, Any]) -> Samples:
         if rows.is_table:

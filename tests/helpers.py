@@ -16,7 +16,8 @@ from domainbed_fair.training.loop import Training
 
 ROLES = ["--label", "label", "--sensitive", "group", "--domain", "site"]
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16, "batch_size": 16}
-VARIANTS = [(name, {}) for name in algorithms.BUILT_IN] + [
+NETWORKS = [name for name in algorithms.BUILT_IN if algorithms.get_algorithm_class(name).ITERATIVE]
+VARIANTS = [(name, {}) for name in NETWORKS] + [
     ("FATDM", {"fatdm_translator": "cyclegan"}),
     ("FEDORA", {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5}),
     ("DANN", {"grad_penalty": 1}),

@@ -68,7 +68,7 @@ def test_one_row_with_gaps_and_a_new_category(model):
     row = pd.DataFrame(
         [{"x0": 2.5, "x1": None, "x2": "?", "x3": 0, "kind0": "new", "kind1": None}], index=["her"]
     )
-    assert domainbed_fair.load_model(model).predict(row).loc["her", "prediction"] == "1"
+    assert domainbed_fair.load_model(model).predict(row).loc["her", "prediction"] == 1
 
 
 def test_a_row_of_missing_values_keeps_its_place(model, tmp_path):

@@ -1,17 +1,24 @@
 """A table as people really save it gives what the clean one gives, or an error that names the cause."""
 
+import csv
 import gzip
 import zipfile
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet
+import pyreadstat
 import pytest
 from helpers import ROLES, prepared, refusal, succeed, write_table
 
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.readers import cells, synthetic
+from domainbed_fair.readers import synthetic
+from domainbed_fair.readers.cells import Cells
+from domainbed_fair.readers.deciding import Evidence
+from domainbed_fair.readers.numbers import NumberFormat, decimal_mark, read_numbers
+from domainbed_fair.readers.table_files import read_table
 from domainbed_fair.readers.tables import read_user_table
 
 
@@ -79,7 +86,7 @@ def test_other_formats_equal_the_csv(frame, tmp_path):
 
 def test_an_accent_far_into_a_windows_file(tmp_path):
     frame = synthetic.biased_frame(40_000)
-    frame.loc[39_990:, "site"] = "Genève"
+    frame.loc[39_970:, "site"] = "Genève"
     frame.to_csv(tmp_path / "late.csv", index=False, encoding="cp1252")
     assert read(tmp_path / "late.csv").domains[0] == "Genève"
 
@@ -92,8 +99,9 @@ def test_numbers_survive_any_convention(seed):
     texts = [
         f"{value:,.2f}".translate({44: thousands, 46: decimal}) + " €" * (seed % 4 == 0) for value in values
     ]
-    column = pa.chunked_array([texts])
-    assert cells.as_numbers(column, "c", cells.decimal_mark({"c": column}, ";")) == pytest.approx(values)
+    column = Cells(pa.chunked_array([texts]))
+    form = NumberFormat(decimal_mark({"c": column}, ","))
+    assert read_numbers(column, "c", form).values == pytest.approx(values)
 
 
 def test_an_ambiguous_number_is_asked_about(tmp_path):
@@ -119,11 +127,10 @@ def test_one_column_of_lists_does_not_set_the_decimal_mark(frame, tmp_path):
         read(write_table(frame[["label", "group", "site"]].assign(pay="74,474", answers="1,2"), tmp_path))
 
 
-@pytest.mark.parametrize(
-    "texts", [["5'9", "6'2", "5'11"], ["low", "high"] * 99 + [str(n) for n in range(30)]]
-)
+@pytest.mark.parametrize("texts", [["5'9", "6'2", "5'11"], ["0", "1", "2", "3+"], ["0731", "731", "12"]])
 def test_what_only_looks_like_numbers_is_not(texts):
-    assert cells.as_numbers(pa.chunked_array([texts]), "c", ".") is None
+    rows = np.arange(len(texts))
+    assert not Evidence({"c": Cells(pa.chunked_array([texts]))}, rows, 0 * rows).holds_numbers("c")
 
 
 def test_two_sheets_with_the_columns_are_refused(frame, tmp_path):
@@ -165,7 +172,7 @@ def test_it_says_what_it_understood(frame, tmp_path):
 def test_roles(frame, tmp_path):
     samples = read(write_table(frame, tmp_path), label="PAY>4000", sensitive=["group", "kind1=A"])
     assert samples.classes == ("<=4000", ">4000") and np.array_equal(samples.y, frame["pay"] > 4000)
-    assert samples.groups == ("f & not A", "f & A", "m & not A", "m & A")
+    assert samples.groups == ("f & not a", "f & a", "m & not a", "m & a")
     assert [column.name for column in samples.columns] == ["kind0", "label", "x0", "x1", "x2", "x3"]
 
 
@@ -185,8 +192,11 @@ def test_the_group_is_an_input_only_if_asked(table):
         (lambda f: f.assign(label=1), [], "gives 1 classes"),
         (lambda f: f[:0], [], "has no rows"),
         (lambda f: f.rename(columns={"x0": "label"}), [], "several different columns are called 'label'"),
-        (lambda f: f.assign(x1=["12 kg", *f["x1"][1:]]), [], "'12 kg' in data row 1"),
-        (lambda f: f.assign(site=["lonely", *f["site"][1:]]), [], "'lonely' has 1 rows"),
+        (lambda f: f.assign(x1=["12 kg", *f["x1"][1:]]), [], "such as '12 kg'"),
+        (lambda f: f.assign(site=["lonely", *["all"] * 119]), [], "'lonely' has 1 rows"),
+        (lambda f: f, ["--numeric", "x0", "--categorical", "X0"], "both --numeric and --categorical"),
+        (lambda f: f, ["--na_values", "pai=0"], "the nearest is 'pay'"),
+        (lambda f: f, ["--columns", "a", "b"], "--columns has 2 names, but the file has 10 columns"),
     ],
 )
 def test_refusals(frame, tmp_path, change, flags, cause):
@@ -199,12 +209,75 @@ def test_refusals(frame, tmp_path, change, flags, cause):
     ("name", "content", "cause"),
     [
         ("a.csv", b"", "empty"),
-        ("a.csv", b"x,label,group,site\n1,0,f,a\n1,2,0,f,a\n", "Expected 4 columns, got 5"),
+        ("a.csv", b"x,label,group,site\n1,0,f,a\n1,2,0,f,a\n", "line 3 has 5 cells"),
         ("a.xlsx", b"not a workbook", "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read"),
+        ("a.dta", b"not Stata", "cannot be read"),
+        ("a.arff", b"not ARFF", "cannot be read"),
+        ("a.csv", b"38,0,f,a\n41,1,m,b\n", "--columns"),
         ("a.csv.gz", gzip.compress(b"x,label,group,site\n" * 999, mtime=0)[:-9], "cannot be read"),
     ],
 )
 def test_broken_files(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     assert cause in refusal("describe", "--dataset", tmp_path / name, *ROLES)
+
+
+def test_statistical_formats_equal_the_csv(tmp_path):
+    frame = synthetic.biased_frame(200)
+    clean = read(write_table(frame, tmp_path))
+    frame.to_stata(tmp_path / "a.dta", write_index=False)
+    plain = frame.astype({"kind0": str, "kind1": str})
+    pyreadstat.write_sav(plain, tmp_path / "a.sav")
+    pyreadstat.write_xport(plain, tmp_path / "a.xpt")
+    kinds = {
+        name: "numeric" if name.startswith("x") else f"{{{','.join(map(str, {*frame[name]}))}}}"
+        for name in frame
+    }
+    header = "".join(f"@attribute {name} {kind}\n" for name, kind in kinds.items())
+    (tmp_path / "a.arff").write_text(f"@relation a\n{header}@data\n{frame.to_csv(index=False, header=False)}")
+    views = pa.Table.from_pandas(plain)
+    views = views.cast(
+        pa.schema([(f.name, pa.string_view() if "string" in str(f.type) else f.type) for f in views.schema])
+    )
+    pyarrow.parquet.write_table(views, tmp_path / "a.parquet")
+    found = {path.suffix: read(path).fingerprint for path in tmp_path.glob("a.*")}
+    assert found == dict.fromkeys([".dta", ".sav", ".xpt", ".arff", ".parquet"], clean.fingerprint)
+
+
+def test_a_file_with_no_header(frame, tmp_path):
+    (tmp_path / "bare.data").write_text("| a title\n" + frame.to_csv(index=False, header=False))
+    frame.to_excel(tmp_path / "bare.xlsx", index=False, header=False)
+    found = {read(path, columns=list(frame)).fingerprint for path in tmp_path.glob("bare.*")}
+    assert found == {read(write_table(frame, tmp_path)).fingerprint}
+
+
+def test_merged_cells_are_filled(frame, tmp_path):
+    frame = frame.dropna().sort_values(["site", "kind1"])
+    frame.set_index(["site", "kind1", "x1"]).to_excel(tmp_path / "a.xlsx", startrow=1, startcol=1)
+    assert read(tmp_path / "a.xlsx").fingerprint == read(write_table(frame, tmp_path)).fingerprint
+
+
+def test_a_line_of_seven_thousand_long_cells(tmp_path):
+    frame = synthetic.biased_frame(4, numeric=7000, domains=2).assign(label=[0, 0, 1, 1], group=list("fmmf"))
+    path = write_table(
+        frame.rename(columns=lambda name: name.replace("x", "a_long_name_of_a_gene_")), tmp_path
+    )
+    assert len(read_table(path, ["label"]).columns) == 7005
+
+
+@pytest.mark.parametrize("column", ["first", "x3", "last"])
+@pytest.mark.parametrize("closed_at", [None, 11, 90])
+def test_a_stray_quotation_mark_names_its_line(tmp_path, column, closed_at):
+    frame = synthetic.biased_frame(120).astype(str).assign(last="a")
+    frame.insert(0, "first", "a")
+    frame.loc[10, column] = '"urgent'
+    if closed_at:
+        frame.loc[closed_at, column] = '12"'
+    frame.to_csv(tmp_path / "a.tsv", index=False, sep="\t", quoting=csv.QUOTE_NONE)
+    with pytest.raises(UserError, match="quotation mark in line 12 "):
+        read(tmp_path / "a.tsv")
+
+
+def test_a_quoted_cell_may_span_lines(frame, tmp_path):
+    assert len(read(write_table(frame.assign(note="one, two\nthree"), tmp_path)).y) == 120

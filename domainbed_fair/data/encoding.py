@@ -1,4 +1,8 @@
-"""How stored table rows become a network's inputs. Everything here is fitted on source training rows."""
+"""How stored table rows become a network's inputs.
+
+Everything here is fitted on source training rows. It goes into model files, so it holds no value that rests
+on fewer than `LEAST_ROWS` of them.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_fair.data.samples import Column, category_key
+from domainbed_fair.data.categories import positions_among, spell_a_number_twice
+from domainbed_fair.data.samples import Column
+from domainbed_fair.lib.job_args import LEAST_ROWS
 
 ROWS_FOR_FITTING = 100_000
+RARE = "(rare)"
+DEVIATIONS_OF_INFINITY = 10.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,8 @@ class Numeric:
         values = np.where(np.isnan(values), self.fill, values)
         if self.edges:
             return np.interp(values, self.edges, np.linspace(-1, 1, len(self.edges)))
-        return (values - self.center) / self.scale
+        standard = (values - self.center) / self.scale
+        return np.where(np.isinf(standard), np.sign(standard) * DEVIATIONS_OF_INFINITY, standard)
 
     def decode(self, inputs: np.ndarray) -> np.ndarray:
         if self.edges:
@@ -39,11 +48,17 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Categorical:
-    """One input for each category that the sources have. Any other category sets none of them."""
+    """One input for each common category. Any other sets the input `RARE`, if training had rare ones."""
 
     name: str
     categories: tuple[str, ...]
     sensitive: bool = False
+    exact: bool = False  # training had both 0731 and 731, so neither stands for the other
+
+    def codes_of(self, names: tuple[str, ...]) -> np.ndarray:
+        """Each name's input within the block, or -1."""
+        codes = positions_among(self.categories, names, self.exact)
+        return np.where(codes < 0, self.categories.index(RARE), codes) if RARE in self.categories else codes
 
 
 @dataclass(frozen=True)
@@ -61,9 +76,7 @@ class TableEncoding:
             if column.categories is None:
                 numeric.append(_fit_numeric(column.name, sample[:, position], bins))
             else:
-                present = np.flatnonzero(np.bincount(x[rows, position].astype(np.intp)))
-                names = tuple(column.categories[code] for code in present)
-                categorical.append(Categorical(column.name, names, column.sensitive))
+                categorical.append(_fit_categorical(column, x[rows, position].astype(np.intp)))
         return cls(tuple(sorted(numeric, key=lambda column: -column.bins)), tuple(categorical))
 
     @classmethod
@@ -95,9 +108,8 @@ class TableEncoding:
         slots = np.empty((len(self.categorical), len(x)), np.int32)
         start = len(self.numeric)
         for index, categorical in enumerate(self.categorical):
-            slot_of = {category_key(name): start + code for code, name in enumerate(categorical.categories)}
-            stored = columns[position[categorical.name]].categories or ()
-            lookup = np.array([slot_of.get(category_key(name), self.width) for name in stored])
+            codes = categorical.codes_of(columns[position[categorical.name]].categories or ())
+            lookup = np.where(codes < 0, self.width, start + codes)
             slots[index] = lookup[by_column[position[categorical.name]].astype(np.intp)]
             start += len(categorical.categories)
         return np.ascontiguousarray(numbers.T), np.ascontiguousarray(slots.T)
@@ -113,17 +125,43 @@ class TableEncoding:
         return values
 
 
+def _fit_categorical(column: Column, codes: np.ndarray) -> Categorical:
+    names = np.array(column.categories, object)
+    counts = np.bincount(codes, minlength=len(names))
+    categories = [*names[counts >= LEAST_ROWS]]
+    if ((counts > 0) & (counts < LEAST_ROWS)).any():
+        categories.append(RARE)
+    return Categorical(
+        column.name, tuple(categories), column.sensitive, spell_a_number_twice(names[counts > 0])
+    )
+
+
 def _fit_numeric(name: str, values: np.ndarray, bins: int) -> Numeric:
-    values = np.sort(values[~np.isnan(values)]).astype(float)
-    if not len(values) or values[0] == values[-1]:
-        fill = float(values[0]) if len(values) else 0.0
+    values = values[np.isfinite(values)].astype(float)
+    distinct, counts = _pooled(values)
+    if len(distinct) < 2:
+        fill = float(distinct[0]) if len(distinct) else 0.0
         return Numeric(name, fill, edges=(fill,))
-    median = float(values[len(values) // 2])
+    median = float(distinct[np.searchsorted(counts.cumsum(), counts.sum() / 2, side="right")])
     if not bins:
         return Numeric(name, median, center=float(values.mean()), scale=float(values.std()))
     # A value that fills many quantiles, such as the zeros of a mostly empty column, counts as one
     # bin's worth of rows. The other values then keep their resolution.
-    distinct, counts = np.unique(values, return_counts=True)
-    weights = np.minimum(counts, max((len(values) - counts.max()) / bins, 1)).cumsum()
+    weights = np.minimum(counts, max((counts.sum() - counts.max()) / bins, 1)).cumsum()
     inner = distinct[np.searchsorted(weights, weights[-1] * np.arange(1, bins) / bins)]
     return Numeric(name, median, edges=tuple(np.unique([distinct[0], *inner, distinct[-1]]).tolist()))
+
+
+def _pooled(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values and their counts. Values that few rows share give way to their neighbours' mean."""
+    distinct, counts = np.unique(values, return_counts=True)
+    common = counts >= LEAST_ROWS
+    scarce = np.repeat(distinct[~common], counts[~common])
+    if len(scarce) < LEAST_ROWS:
+        return distinct[common], counts[common]
+    bounds = np.linspace(0, len(scarce), len(scarce) // LEAST_ROWS + 1).astype(np.intp)
+    sizes = np.diff(bounds)
+    means = np.add.reduceat(scarce, bounds[:-1]) / sizes
+    distinct, counts = np.concatenate([distinct[common], means]), np.concatenate([counts[common], sizes])
+    order = distinct.argsort()
+    return distinct[order], counts[order]

@@ -1,14 +1,17 @@
 """A whole dataset in memory, before any split."""
 
-import dataclasses
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.data.categories import category_key
+from domainbed_fair.lib.errors import UserError, pick, plain
 from domainbed_fair.lib.hashing import digest
+
+MISSING_CATEGORY = "(missing)"
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Samples:
     x_digest: str = ""  # given by readers that have hashed a large `x` already
     understood: tuple[str, ...] = ()  # what the reader made of the files, for the log
     caveats: tuple[str, ...] = ()  # what every table of results must say
-    schema: dict[str, object] = field(default_factory=dict)  # how to read new rows for an exported model
+    roles: dict[str, Any] = field(default_factory=dict)  # what the label, the group and the domain are
+    schema: dict[str, Any] = field(default_factory=dict)  # how to read new rows for an exported model
+    reread: "Callable[[np.ndarray], Samples] | None" = field(default=None, repr=False)  # see `settled`
 
     @property
     def is_table(self) -> bool:
@@ -43,27 +48,21 @@ class Samples:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Of the values, and of the names that records and models take over."""
         x = self.x_digest or np.ascontiguousarray(self.x)
-        return digest(x, *(np.ascontiguousarray(v, np.int64) for v in (self.y, self.z, self.domain)))[:16]
+        codes = (np.ascontiguousarray(values, np.int64) for values in (self.y, self.z, self.domain))
+        columns = [[plain(c.name), *map(category_key, c.categories or ())] for c in self.columns]
+        return digest(x, *codes, self.classes, self.groups, self.domains, columns)[:16]
 
-    def with_domains(self, order: tuple[str, ...]) -> "Samples":
-        """The same rows, with the domains counted in another order."""
-        position = np.array([order.index(name) for name in self.domains])
-        return dataclasses.replace(self, domain=position[self.domain], domains=order)
+    def settled(self, train: np.ndarray) -> "Samples":
+        """The same rows, with whatever a reader had to infer decided by the rows in `train` alone."""
+        return self.reread(train) if self.reread else self
 
     def cell_counts(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Rows by domain × class × group."""
         shape = len(self.domains), len(self.classes), len(self.groups)
         cells = np.ravel_multi_index((self.domain[rows], self.y[rows], self.z[rows]), shape)
         return np.bincount(cells, minlength=int(np.prod(shape))).reshape(shape)
-
-
-def category_key(text: str) -> str:
-    """The form in which categories are compared: no letter case or final stop, and 01, 1 and 1.0 alike."""
-    text = text.removesuffix(".")
-    if number := re.fullmatch(r"(-?)0*(\d+)(?:[.,]0{1,2})?", text):
-        return number[1] + number[2]
-    return text.casefold()
 
 
 def environment_index(given: int | str, names: tuple[str, ...]) -> int:

@@ -7,7 +7,10 @@ import numpy as np
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import JobArgs
+from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs
+
+LEAST_SOURCE_ROWS = 5 * LEAST_ROWS  # the usual validation split of a smaller domain cannot be measured
+LEAST_SOURCE_SHARE = 0.1  # of the sources' mean size; a source must fall under both to be left out
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,45 @@ def check_splits(samples: Samples, args: JobArgs, test_envs: Sequence[int]) -> N
     """Raise what a job that holds these domains out would raise about its rows."""
     for env in np.flatnonzero(np.bincount(samples.domain) < 1000):  # only a small domain can fail to split
         split_environment(samples, int(env), 0, args.holdout_fraction, args.uda_holdout_fraction or 0)
+    sources = trained_sources(samples.cell_counts(), test_envs)
+    samples.settled(np.flatnonzero(np.isin(samples.domain, sources)))
 
 
 def trained_sources(cell_counts: np.ndarray, test_envs: Sequence[int]) -> list[int]:
-    """The domains that a job trains on."""
-    return [env for env in range(len(cell_counts)) if env not in test_envs]
+    """The domains that a job trains on.
+
+    A batch has as many rows from each, so a tiny source among large ones would be learned by heart.
+    """
+    sizes = {env: cells.sum() for env, cells in enumerate(cell_counts) if env not in test_envs}
+    least = min(LEAST_SOURCE_ROWS, LEAST_SOURCE_SHARE * sum(sizes.values()) / len(sizes))
+    return [env for env, size in sizes.items() if size >= least]
+
+
+def trained_groups(sizes: np.ndarray) -> np.ndarray:
+    """The number by which an algorithm knows each group, from the groups' rows in its sources.
+
+    Groups too small to measure would set the fairness penalties. They count as one, which comes last; if even
+    that is too small, they get -1 and their rows are not trained on.
+    """
+    large = sizes >= LEAST_ROWS
+    if large.sum() < 2:
+        large = sizes > 0
+    small = ~large & (sizes > 0)
+    numbers = np.where(large, large.cumsum() - 1, -1)
+    if sizes[small].sum() >= LEAST_ROWS:
+        numbers[small] = large.sum()
+    return numbers
 
 
 def source_counts(cell_counts: np.ndarray, test_envs: Sequence[int]) -> np.ndarray:
     """Rows by source × class × group, for the sources and groups that an algorithm gets to see."""
-    return cell_counts[trained_sources(cell_counts, test_envs)]
+    counts = cell_counts[trained_sources(cell_counts, test_envs)]
+    return regrouped(counts, trained_groups(counts.sum((0, 1))))
+
+
+def regrouped(cell_counts: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """With the last axis counting the groups by these numbers. Algorithms expect two at least."""
+    return cell_counts @ (numbers[:, None] == np.arange(max(numbers.max() + 1, 2)))
 
 
 def _stratified(

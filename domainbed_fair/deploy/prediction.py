@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,56 +11,93 @@ import numpy as np
 import pandas as pd
 
 from domainbed_fair import metrics
-from domainbed_fair.data.samples import Column, category_key
 from domainbed_fair.deploy.models import Model
-from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.readers import cells, images, tables
-from domainbed_fair.readers.roles import Role, intersections
-from domainbed_fair.readers.table_files import Table, read_table
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs, several
+from domainbed_fair.readers import images, tables
+from domainbed_fair.readers.cells import Categories
+from domainbed_fair.readers.flagged import MOST_DOMAINS
+from domainbed_fair.readers.new_rows import NewRows, schema_from_rows
+from domainbed_fair.readers.schema import Schema
+from domainbed_fair.readers.table import Table
+from domainbed_fair.readers.table_files import read_table
 
 log = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 512
 NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair")
 Rows: TypeAlias = pd.DataFrame | str | Path | Sequence[str | Path]
+Figures: TypeAlias = dict[str, float | None]
+
+
+@dataclass
+class Scored:
+    probabilities: np.ndarray  # NaN for a row whose image is unreadable
+    class_values: Sequence[Any]
+    copied: dict[str, Any]
+    pooled: Figures = field(default_factory=dict)
+    by_domain: dict[str, Figures] = field(default_factory=dict)
 
 
 class Predictor(Model):
-    def predict(self, rows: Rows, keep: Sequence[str] = ()) -> pd.DataFrame:
-        """A prediction and the probabilities for each row, in order.
+    """An exported model. Each method takes a DataFrame, a table's path, or image files and folders.
 
-        `rows` is a DataFrame, a table's path, or image files and folders. `keep` copies columns over.
-        """
-        return self.score(rows, keep)[0]
+    `flags` are those of the `predict` command that say how a file is written, such as `decimal`.
+    """
 
-    def evaluate(self, rows: Rows) -> dict[str, float | None]:
-        """The metrics that the rows' label and sensitive columns allow."""
-        return self.score(rows)[1]
+    def predict(self, rows: Rows, keep: str | Sequence[str] = (), **flags: Any) -> pd.DataFrame:
+        """A prediction and the class probabilities for each row, in order. `keep` copies columns over."""
+        scored = self.score(rows, keep, DataArgs.checked(flags))
+        scores = self.as_frame(scored, scored.class_values)
+        return scores.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else scores
 
-    def score(
-        self, rows: Rows, keep: Sequence[str] = (), decimal: str | None = None
-    ) -> tuple[pd.DataFrame, dict[str, float | None]]:
-        table, folder = self._table(rows, decimal)
+    def evaluate(self, rows: Rows, **flags: Any) -> Figures:
+        """The metrics that the rows' label and sensitive columns allow, over all rows."""
+        return self.score(rows, (), DataArgs.checked(flags)).pooled
+
+    def evaluate_by_domain(self, rows: Rows, **flags: Any) -> dict[str, Figures]:
+        """The same for each domain. A gap in one can vanish among all."""
+        return self.score(rows, (), DataArgs.checked(flags)).by_domain
+
+    def score(self, rows: Rows, keep: str | Sequence[str], flags: DataArgs) -> Scored:
+        table, folder = self._table(rows, flags)
+        stored = self.info["schema"]
         if table is None:
             sources = _image_sources(rows)
-            probabilities, copied, measured = self._of_images(sources), {"image": list(map(str, sources))}, {}
+            values = stored.get("class_values", self.info["classes"])
+            return Scored(self._of_images(sources), values, {"image": list(map(str, sources))})
+        if not len(table):
+            raise UserError("the input has no rows")
+        copied = {name: _copy(name, table, rows) for name in map(table.find, map(str, several(keep)))}
+        if "inputs" in stored:
+            schema = Schema.from_json(stored)
         else:
-            if not len(table):
-                raise UserError("the input has no rows")
-            copied = {name: table.columns[name].to_pylist() for name in map(table.find, keep)}
-            probabilities = self._of_table(table, folder)
-            measured = self._measure(table, probabilities)
-        classes, readable = self.info["classes"], ~np.isnan(probabilities[:, 0])
-        scores = {
-            "prediction": np.where(readable, np.array(classes, object)[probabilities.argmax(1)], None),
-            **{f"probability_{name}": probabilities[:, index] for index, name in enumerate(classes)},
-        }
-        copied = {f"input_{name}" if name in scores else name: values for name, values in copied.items()}
-        return pd.DataFrame(
-            copied | scores, index=rows.index if isinstance(rows, pd.DataFrame) else None
-        ), measured
+            schema = schema_from_rows(self.info, self.data.encoding, table, flags.decimal)
+        new_rows = NewRows(table, schema, flags)
+        if self.image_size:
+            paths = table[self._image_column].values.to_pylist()
+            probabilities = self._of_images(
+                [images.Source(tables.image_path(folder, p or "")) for p in paths]
+            )
+        else:
+            probabilities = self.probabilities(*new_rows.inputs(self.data.encoding))
+        scored = Scored(probabilities, schema.class_values, copied)
+        _measure(scored, new_rows.labels(self.info["classes"]), new_rows.groups(), new_rows.domains())
+        return scored
 
-    def _table(self, rows: Any, decimal: str | None) -> tuple[Table | None, Path]:
+    def as_frame(self, scored: Scored, class_values: Sequence[Any]) -> pd.DataFrame:
+        probabilities = scored.probabilities
+        predictions = np.array(class_values, object)[probabilities.argmax(1)]
+        predictions[np.isnan(probabilities[:, 0])] = None
+        scores = {"prediction": pd.Series(predictions, dtype=object)}
+        if scores["prediction"].notna().all():
+            scores["prediction"] = scores["prediction"].infer_objects()
+        for name, column in zip(self.info["classes"], probabilities.T, strict=True):
+            scores[f"probability_{name}"] = column
+        copied = {f"input_{name}" if name in scores else name: kept for name, kept in scored.copied.items()}
+        return pd.DataFrame(copied | scores)
+
+    def _table(self, rows: Any, flags: DataArgs) -> tuple[Table | None, Path]:
         """The table, if `rows` is one, and the folder that its image paths start from."""
         if isinstance(rows, pd.DataFrame):
             return Table.from_frame(rows), Path()
@@ -69,7 +107,7 @@ class Predictor(Model):
         if others:
             raise UserError("give one table at a time")
         inputs = [self._image_column] if self.image_size else self.data.encoding.names
-        table = read_table(first, inputs, decimal)
+        table = read_table(first, inputs, flags.columns, every_row=True)
         for note in table.notes:
             log.info("%s", note)
         return table, first.parent
@@ -77,44 +115,6 @@ class Predictor(Model):
     @property
     def _image_column(self) -> str:
         return self.info["schema"].get("image") or "image"
-
-    def _of_table(self, table: Table, folder: Path) -> np.ndarray:
-        if self.image_size:
-            paths = table.columns[table.find(self._image_column)].to_pylist()
-            return self._of_images([images.Source(tables.image_path(folder, path or "")) for path in paths])
-        encoding, values, columns = self.data.encoding, [], []
-        table.repeated -= {
-            name for name in table.repeated if f"{name} (2)" in encoding.names
-        }  # as in training
-        needed = [name for name in encoding.names if name != tables.SENSITIVE_INPUT]
-        if absent := [name for name in needed if not table.has(name)]:
-            raise UserError(f"the input lacks the model's columns {', '.join(map(repr, absent))}")
-        for numeric in encoding.numeric:
-            values.append(
-                cells.as_numbers(
-                    table.columns[table.find(numeric.name)], numeric.name, table.decimal, required=True
-                )
-            )
-            columns.append(Column(numeric.name))
-            if missing := np.isnan(np.asarray(values[-1])).sum():
-                log.info("%r lacks a number in %d rows, which get the training median", numeric.name, missing)
-        for categorical in encoding.categorical:
-            found = (
-                self._groups(table)
-                if categorical.sensitive
-                else cells.as_categories(table.columns[table.find(categorical.name)])
-            )
-            if unseen := {*map(category_key, found.names)} - {*map(category_key, categorical.categories)}:
-                log.info(
-                    "%r has %d categories that the model never saw, such as %r",
-                    categorical.name,
-                    len(unseen),
-                    min(unseen),
-                )
-            codes, column = tables.category_column(categorical.name, found)
-            values.append(codes)
-            columns.append(column)
-        return self.probabilities(np.array(values, np.float32).T, tuple(columns))
 
     def _of_images(self, sources: Sequence[images.Source]) -> np.ndarray:
         """An unreadable image keeps its place, with no scores."""
@@ -129,48 +129,51 @@ class Predictor(Model):
                 probabilities[list(readable)] = self.probabilities(np.stack(list(readable.values())))
         return probabilities
 
-    def _groups(self, table: Table) -> cells.Categories:
-        return intersections(
-            [Role(spec).read(table, value_must_occur=False) for spec in self.info["schema"]["sensitive"]]
-        )
 
-    def _measure(self, table: Table, probabilities: np.ndarray) -> dict[str, float | None]:
-        def present(spec: str) -> bool:
-            return any(map(table.has, Role(spec).possible_columns))
+def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
+    """Exactly: an id stays a whole number beside a gap."""
+    if isinstance(rows, pd.DataFrame):
+        for column, values in rows.items():
+            if str(column) == name:
+                return values.reset_index(drop=True)
+    values = table.columns[name].values
+    return pd.Series(values.to_pylist(), dtype=object if values.null_count else None)
 
-        schema = self.info["schema"]
-        if not schema:
-            return {}
-        z = self._groups(table).codes if all(map(present, schema["sensitive"])) else np.full(len(table), -1)
-        y = np.full(len(table), -1)
-        if present(schema["label"]):
-            found, known = (
-                Role(schema["label"]).read(table, value_must_occur=False),
-                [*map(category_key, self.info["classes"])],
-            )
-            for name in (name for name in found.names if category_key(name) not in known):
-                log.warning("Not measured: the rows with an %s", unknown("label", name, self.info["classes"]))
-            y = np.array(
-                [
-                    *(
-                        known.index(key) if (key := category_key(name)) in known else -1
-                        for name in found.names
-                    ),
-                    -1,
-                ]
-            )[found.codes]
-        has_y, has_z = (y >= 0).any(), (z >= 0).any()
-        rows = ~np.isnan(probabilities[:, 0]) & ((y >= 0) | ~has_y) & ((z >= 0) | ~has_z)
-        if not (has_y or has_z) or not rows.any():
-            return {}
-        if not rows.all():
-            log.info("The metrics leave out %d rows that lack a label, a group or an image", (~rows).sum())
-        measured = metrics.evaluate(y[rows].clip(0), probabilities[rows], z[rows])
-        return {
-            name: value
-            for name, value in measured.items()
-            if (has_y or name in NEED_NO_LABEL) and (has_z or name not in metrics.FAIRNESS_METRICS)
-        }
+
+def _measure(
+    scored: Scored, y: np.ndarray | None, groups: Categories | None, domains: Categories | None
+) -> None:
+    has_labels, has_groups = (
+        y is not None and (y >= 0).any(),
+        groups is not None and (groups.codes >= 0).any(),
+    )
+    everyone = np.zeros(len(scored.probabilities), np.intp)
+    y = y if y is not None and has_labels else everyone
+    z = groups.codes if groups and has_groups else everyone
+    usable = ~np.isnan(scored.probabilities[:, 0]) & (y >= 0) & (z >= 0)
+    if not (has_labels or has_groups) or not usable.any():
+        return
+    if not usable.all():
+        log.info("The metrics leave out %d rows that lack a label, a group or an image", (~usable).sum())
+    shown = [
+        name
+        for name in metrics.METRICS
+        if (has_labels or name in NEED_NO_LABEL) and (has_groups or name not in metrics.FAIRNESS_METRICS)
+    ]
+
+    def figures(rows: np.ndarray, place: str) -> Figures:
+        if groups and has_groups:
+            sizes = zip(groups.names, groups.counts(rows), strict=True)
+            if small := [repr(name) for name, size in sizes if 0 < size < LEAST_ROWS]:
+                log.info("Too small to measure%s: the group %s", place, ", ".join(small[:10]))
+        measured = metrics.evaluate(y[rows], scored.probabilities[rows], z[rows], least_rows=LEAST_ROWS)
+        return {name: measured[name] for name in shown}
+
+    scored.pooled = figures(np.flatnonzero(usable), "")
+    if domains and len(domains.names) <= MOST_DOMAINS:
+        for code, name in enumerate(domains.names):
+            if len(rows := np.flatnonzero(usable & (domains.codes == code))):
+                scored.by_domain[name] = figures(rows, f" in {name!r}")
 
 
 def _paths(rows: Any) -> list[Path]:

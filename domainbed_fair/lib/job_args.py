@@ -2,11 +2,11 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_origin
 
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, unknown
 
 TASKS = ("domain_generalization", "domain_adaptation")
 UNLABELED_FRACTION = 0.5
@@ -18,9 +18,14 @@ class Arguments:
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
         """From flags or a record. Names that are not fields are ignored, and None means the default."""
-        names = {field.name for field in dataclasses.fields(cls)}
-        given = {name: value for name, value in values.items() if name in names and value is not None}
-        return cls(**{name: _hashable(value) for name, value in given.items()})
+        given = (field for field in dataclasses.fields(cls) if values.get(field.name) is not None)
+        return cls(**{field.name: _as_type(values[field.name], field.type) for field in given})
+
+    @classmethod
+    def checked(cls, values: dict[str, Any]) -> Self:
+        """From keyword arguments, all of which must be fields."""
+        refuse_unknown(values, cls)
+        return cls.of(values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,15 +34,26 @@ class DataArgs(Arguments):
     data_dir: str = "data"
     label: str | None = None
     sensitive: tuple[str, ...] = ()
-    domain: str | None = None
+    domain: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    numeric: tuple[str, ...] = ()
+    na_values: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
     image: str | None = None
     decimal: str | None = None
+
+    @property
+    def table_flags(self) -> list[str]:
+        """The names of those that are given."""
+        names = (field.name for field in dataclasses.fields(DataArgs))
+        return [name for name in names if name not in ("dataset", "data_dir") and getattr(self, name)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobArgs(DataArgs):
     algorithm: str = "ERM"
+    algorithm_name: str | None = None  # of its row, where two plug-ins share a name
     task: str = TASKS[0]
     hparams: str | None = None  # JSON
     hparams_seed: int = 0
@@ -87,7 +103,7 @@ class JobArgs(DataArgs):
         flags = []
         for name, value in vars(self).items():
             if isinstance(value, tuple):
-                flags += [f"--{name}", *map(str, value)] * bool(value)
+                flags += [f"--{name}={part}" for part in value]  # a part may begin with a hyphen
             elif value is not None and value is not False:
                 flags += [f"--{name}"] if value is True else [f"--{name}={value}"]
         return flags
@@ -131,7 +147,24 @@ class LaunchOptions(Arguments):
                 raise UserError(f"--{name} must be at least {least}, not {value}")
 
 
-def _hashable(value: Any) -> Any:
+def refuse_unknown(values: dict[str, Any], *kinds: type[Arguments]) -> None:
+    known = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    for name in values.keys() - known:
+        raise unknown("argument", name, known)
+
+
+def several(value: Any) -> list[Any]:
+    """Where a flag takes a list, Python may give one item alone."""
+    is_one = isinstance(value, str) or hasattr(value, "fit") or not isinstance(value, Iterable)
+    return [value] if is_one else list(value)
+
+
+def _as_type(value: Any, declared: Any) -> Any:
+    """Hashable, and with text for a column or a value that Python gives as a number."""
     if isinstance(value, dict):
         return json.dumps(value, default=lambda number: number.item())  # NumPy's
-    return tuple(value) if isinstance(value, list) else str(value) if isinstance(value, Path) else value
+    if declared == tuple[str, ...]:
+        return tuple(map(str, several(value)))
+    if get_origin(declared) is tuple:
+        return tuple(several(value))
+    return str(value) if declared in (str, str | None) else value

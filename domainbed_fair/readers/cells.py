@@ -1,44 +1,104 @@
-"""What the text in a table's cells means: missing, a category, or a number."""
+"""One column of a table, and its cells as categories."""
 
+import dataclasses
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from domainbed_fair.data.samples import category_key
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.data.categories import category_key, number_in
 
 MISSING = frozenset(
     ["", "na", "n/a", "n.a", "nan", "null", "<na>", "?", "-", "--", "–", "—"]
     + ["#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]  # a spreadsheet's errors
 )
 
-_SIGN = r"^[+-]?"
-_NUMBER = {
-    ".": _SIGN + r"(([1-9]\d{0,2}(,\d{2})*(,\d{3})+|\d+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$",
-    ",": _SIGN + r"(([1-9]\d{0,2}(\.\d{3})+|\d+)(,\d*)?|,\d+)([eE][+-]?\d+)?$",
-}
-_DECORATION = r"""^[\s"]+|[\s"]+$|\s*([$€£¥%]|\b(USD|EUR|GBP)\b)\s*|^#DIV/0!$"""
-_USUAL_MARK = {",": ".", ";": ","}  # by delimiter
-_COMMON_MISSING = pa.array(["", "NA", "N/A", "?", "null", "NULL", "-", "#N/A"])
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
-    rf"(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{1,2}}\.?[- ]{_MONTH}[- ,]+\d{{2,4}}"
-    rf"|{_MONTH} \d{{1,2}},? \d{{4}})"
-    r"([ t,].*)?",
-    re.IGNORECASE,
-)
 
-
-@dataclass(frozen=True)
-class Categories:
+class Categories(NamedTuple):
     """Each row's position in `names`, or -1 where it is missing."""
 
     codes: np.ndarray
     names: tuple[str, ...]
+
+    def recoded(self, new_codes: Sequence[int] | np.ndarray, names: Sequence[str]) -> "Categories":
+        """With each category given a new code. Missing stays missing."""
+        return Categories(np.array([*new_codes, -1], np.int32)[self.codes], tuple(names))
+
+    def counts(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Text, or the numbers, truth values or dates of a file that has types."""
+
+    values: pa.ChunkedArray
+    declared: bool = False  # as categories, by the file or by a flag
+    order: tuple[str, ...] = ()  # of the categories, if the file gives one
+    na_is_a_name: bool = False  # as for Namibia, or North America
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_text(self) -> bool:
+        return pa.types.is_string(self.values.type)
+
+    @property
+    def is_numeric(self) -> bool:
+        kind = self.values.type
+        return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+    def where(self, kept: np.ndarray) -> "Cells":
+        return self if kept.all() else dataclasses.replace(self, values=self.values.filter(kept))
+
+    def without(self, codes: Sequence[str]) -> "Cells":
+        """With the cells that hold a missing-value code emptied."""
+        if not codes or not (self.is_text or self.is_numeric):
+            return self
+        keys = [re.escape(category_key(tidy(code))) for code in codes]
+        pattern = rf'^[\s"]*({"|".join(keys)})([.,]0{{0,2}})?[\s"]*$'
+        coded = pc.match_substring_regex(self.values.cast(pa.string()), pattern, ignore_case=True)
+        return dataclasses.replace(self, values=pc.if_else(coded, None, self.values))
+
+    @cached_property
+    def spellings(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct cells as text, and each row's position among them."""
+        encoded = self.values.dictionary_encode(null_encoding="encode").combine_chunks()
+        texts = encoded.dictionary.cast(pa.string()).fill_null("")
+        if pa.types.is_floating(self.values.type):  # Arrow writes a long code as 1.2345e+11
+            texts = pa.array([text and cell_text(float(text)) for text in texts.to_pylist()], pa.string())
+        return texts, encoded.indices.to_numpy()
+
+    def categories(self, rows: np.ndarray | slice = slice(None)) -> Categories:
+        """Each is named by its commonest spelling among `rows`."""
+        spelled = self.spelled(rows)
+        return Categories(spelled.codes, tuple(map(category_name, spelled.names)))
+
+    def spelled(self, rows: np.ndarray | slice = slice(None)) -> Categories:
+        """The same, with names exactly as the file has them."""
+        texts, positions = self.spellings
+        code_of_spelling, codes = self._codes
+        counts = np.bincount(positions[rows], minlength=len(texts))
+        rarest_first = sorted(zip(counts.tolist(), texts.to_pylist(), code_of_spelling, strict=True))
+        names = {code: text for _, text, code in rarest_first if code >= 0}
+        return Categories(codes, tuple(names[code] for code in range(len(names))))
+
+    @cached_property
+    def _codes(self) -> tuple[list[int], np.ndarray]:
+        """Of each spelling, and of each row. Spaces and letter case make no category of their own."""
+        texts, positions = self.spellings
+        keys = [category_key(tidy(text)) for text in texts.to_pylist()]
+        missing = MISSING - {"na"} if self.na_is_a_name else MISSING
+        code_of = {key: code for code, key in enumerate(sorted(set(keys) - missing, key=_numbers_first))}
+        code_of_spelling = [code_of.get(key, -1) for key in keys]
+        return code_of_spelling, np.array(code_of_spelling, np.int32)[positions]
 
 
 def tidy(text: str) -> str:
@@ -47,123 +107,21 @@ def tidy(text: str) -> str:
     return re.sub(r'^"(.*)"$', r"\1", " ".join(visible.split()))  # a reader keeps quotes that follow a space
 
 
-def as_categories(column: pa.ChunkedArray) -> Categories:
-    """Values that differ only in spaces or letter case are one category, named by its commonest spelling."""
-    spellings, positions = _distinct(column)
-    texts = [tidy(text) for text in spellings.to_pylist()]
-    keys = [category_key(text) for text in texts]
-    names: dict[str, str] = {}
-    for index in np.argsort(-np.bincount(positions, minlength=len(texts)), kind="stable"):
-        if keys[index] not in MISSING:
-            names.setdefault(keys[index], keys[index] if _is_number(keys[index]) else texts[index])
-    ordered = sorted(names, key=lambda key: (0, float(key), "") if _is_number(key) else (1, 0, key))
-    code_of = {key: code for code, key in enumerate(ordered)}
-    codes = np.array([code_of.get(key, -1) for key in keys], np.int32)
-    return Categories(codes[positions], tuple(names[key] for key in ordered))
+def category_name(spelling: str) -> str:
+    key = category_key(tidy(spelling))
+    return tidy(spelling) if number_in(key) is None else key
 
 
-def as_numbers(column: pa.ChunkedArray, name: str, decimal: str, required: bool = False) -> np.ndarray | None:
-    """The column as floats with NaN for missing, or None if it is not a column of numbers.
-
-    A few words among many numbers, such as "unknown", are missing values.
-    """
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.string())
-    if (values := _plain_numbers(column, decimal)) is not None:
-        return _finite(values)
-
-    spellings, positions = _distinct(column)
-    bare = _undecorated(spellings)
-    has_digits = _matches(bare, r"\d")
-    readable = {mark: _matches(bare, pattern) for mark, pattern in _NUMBER.items()}
-    other = "," if decimal == "." else "."
-    if (has_digits & ~readable[decimal]).any() and (readable[other] == has_digits).all():
-        decimal = other
-    parsed = readable[decimal]
-    words = {category_key(tidy(word)) for word in spellings.filter(~has_digits).to_pylist()} - MISSING
-    many = parsed.sum() > 10
-    words_are_values = len(words) > 3 * many or (len(words) > 1 and parsed[positions].mean() < 0.5)
-    unreadable = has_digits & ~parsed
-    if unreadable.any() and (required or (many and unreadable[positions].mean() < 0.1)):
-        row = int(unreadable[positions].argmax())
-        raise UserError(
-            f"column {name!r} holds numbers, but {column[row].as_py()!r} in data row {row + 1} is not one; "
-            f"mend it, or leave the column out with --drop"
-        )
-    if required and words and not parsed.any():
-        raise UserError(f"column {name!r} must hold numbers, not {min(words)!r}")
-    if not required and (unreadable.any() or not parsed.any() or words_are_values):
-        return None
-    digits = pc.replace_substring(bare.filter(parsed), "," if decimal == "." else ".", "")
-    values = np.full(len(spellings), np.nan)
-    values[parsed] = pc.cast(pc.replace_substring(digits, ",", "."), pa.float64()).to_numpy()
-    values[_matches(spellings, "%")] /= 100
-    return _finite(values)[positions]
+def cell_text(cell: Any) -> str:
+    """A workbook's or a DataFrame's cell, for a column that mixes numbers with text."""
+    if not isinstance(cell, float):
+        return str(cell)
+    if cell.is_integer():
+        return str(int(cell))
+    looks_like_thousands = re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", str(cell))
+    return f"{cell}0" if looks_like_thousands else str(cell)
 
 
-def decimal_mark(columns: dict[str, pa.ChunkedArray], delimiter: str) -> str:
-    """The file's decimal mark, from numbers that can be read one way only. `1.234` alone is ambiguous."""
-    votes, doubtful = {".": 0, ",": 0}, []
-    for name, column in columns.items():
-        bare = _undecorated(_distinct(column[:5000])[0])
-        point, comma = (_matches(bare, _NUMBER[mark]) for mark in votes)
-        if ((point | comma) == _matches(bare, r"\d")).all():
-            votes["."] += (point & ~comma).any()
-            votes[","] += (comma & ~point).any()
-            either = point & comma & _matches(bare, r"[.,]" if delimiter == ";" else ",")
-            if either.any() and (point == comma).all():
-                doubtful.append((name, bare.filter(either)[0].as_py()))
-    mark = "," if votes[","] > votes["."] else "."
-    # One column alone, which may hold days or lists, does not overrule what is usual with this delimiter.
-    enough = 2 if mark != _USUAL_MARK.get(delimiter, mark) else int(delimiter != ",")
-    if doubtful and votes[mark] < enough:
-        name, value = doubtful[0]
-        raise UserError(
-            f"{value!r} in column {name!r} could be a fraction or thousands; say which with --decimal . or ,"
-        )
-    return mark
-
-
-def are_dates(names: tuple[str, ...]) -> bool:
-    return bool(names) and all(_DATE.fullmatch(name) for name in names[:200])
-
-
-def _plain_numbers(column: pa.ChunkedArray, decimal: str) -> np.ndarray | None:
-    """The quick way, for the columns that need no pattern matched."""
-    if pa.types.is_boolean(column.type):
-        return None
-    try:
-        for part in column[:100], column:  # the first fails at once for most text
-            if pa.types.is_string(part.type):
-                part = pc.ascii_trim_whitespace(part)
-                part = pc.if_else(pc.is_in(part, _COMMON_MISSING), None, part)
-                if decimal == ",":
-                    part = pc.replace_substring(pc.replace_substring(part, ".", "?"), ",", ".")
-            numbers = pc.cast(part, pa.float64(), safe=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return None
-    return numbers.to_numpy()
-
-
-def _distinct(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    """The distinct texts, and each row's position among them."""
-    encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode().combine_chunks()
-    return encoded.dictionary, encoded.indices.to_numpy()
-
-
-def _undecorated(texts: pa.Array) -> pa.Array:
-    bare = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKC"), _DECORATION, "")
-    bare = pc.replace_substring_regex(pc.replace_substring(bare, "−", "-"), r"[ '’](\d{3})\b", r"\1")
-    return pc.replace_substring_regex(bare, r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2")  # accountants' negatives
-
-
-def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
-
-
-def _finite(values: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(values) < np.finfo(np.float32).max, values, np.nan)
-
-
-def _is_number(key: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+(\.\d+)?", key))
+def _numbers_first(key: str) -> tuple[float, str]:
+    number = number_in(key)
+    return (np.inf if number is None else number), key

@@ -8,7 +8,7 @@ import pandas as pd
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError, unknown
-from domainbed_fair.readers import cells, images
+from domainbed_fair.readers import images
 from domainbed_fair.readers.locations import missing, require
 from domainbed_fair.readers.table_files import read_table
 
@@ -28,15 +28,10 @@ def fairface_labels(folder: Path, dataset: str = "FairFace") -> pd.DataFrame:
     parts = []
     for name in "fairface_label_train.csv", "fairface_label_val.csv":
         table = read_table(require(folder, name, dataset), ["file", "age", "gender", "race"])
-        age, gender, race = (
-            cells.as_categories(table.columns[table.find(n)]) for n in ("age", "gender", "race")
-        )
+        age, gender, race = (table[column].categories() for column in ("age", "gender", "race"))
         races = [name.replace(" ", "-").replace("_", "-") for name in race.names]
         part = {
-            "file": [
-                (file or "").strip().replace("\\", "/")
-                for file in table.columns[table.find("file")].to_pylist()
-            ],
+            "file": [(file or "").strip().replace("\\", "/") for file in table["file"].values.to_pylist()],
             "old": np.array([*map(_is_old, age.names), -1])[age.codes],
             "gender": np.array([*(_position("gender", name, GENDERS) for name in gender.names), -1])[
                 gender.codes
@@ -58,11 +53,12 @@ def read_fairface(folder: Path, size: int) -> Samples:
 
 
 def read_utk_fairface(utk_folder: Path, fairface_folder: Path, size: int) -> Samples:
-    by_name = {source.parts[-1]: source for source in images.find_images(utk_folder)}
+    found = images.find_images(utk_folder)
+    by_name = {s.parts[-1]: s for s in found if "crop_part1" not in s.parts}  # Kaggle's copy repeats a part
     if not by_name:
         raise missing(utk_folder / "UTKFace.tar.gz", "UTKFairFace")
-    fields = {name: found for name in sorted(by_name) if (found := _UTK_NAME.match(name))}
-    utk = {name: (1 - int(found[1]), int(found[2])) for name, found in fields.items() if found[2] in "01"}
+    fields = {name: match for name in sorted(by_name) if (match := _UTK_NAME.match(name))}
+    utk = {name: (1 - int(match[1]), int(match[2])) for name, match in fields.items() if match[2] in "01"}
     labels = fairface_labels(fairface_folder, "UTKFairFace")
     labels = labels[labels["race"].isin([RACES.index("White"), RACES.index("Black")])]
     samples = Samples(

@@ -1,14 +1,14 @@
 """NYPD Stop, Question and Frisk records, in the form used up to 2016: was the person frisked?"""
 
-import zipfile
 from pathlib import Path
 
 import pandas as pd
 
 from domainbed_fair.data.samples import Samples
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.readers.locations import require
-from domainbed_fair.readers.table_files import Table
+from domainbed_fair.readers.published import read_published
+from domainbed_fair.readers.table import Table
 from domainbed_fair.readers.tables import table_samples
 
 PRECINCTS = {
@@ -23,31 +23,19 @@ FLAGS = [
     *("ac_incid", "ac_time", "ac_stsnd", "frisked"),
 ]
 CODES = ["sex", "inout", "haircolr", "eyecolor", "build", "trhsloc", "typeofid", "race"]
-NUMBERS = ["age", "weight", "timestop", "ht_feet", "ht_inch", "pct"]
+NUMBERS = ["age", "weight", "ht_feet", "ht_inch", "pct"]
+# July to September 2014 is written with 1 and a blank.
+FLAG_SPELLINGS = {"1": "Y", "YES": "Y", "TRUE": "Y", "": "N", "0": "N", "NO": "N", "FALSE": "N"}
 
 
 def read_nysf(folder: Path, year: int, dataset: str) -> Samples:
     path = require(folder, f"sqf-{year}-csv.zip", dataset, f"sqf-{year}.csv", f"{year}.csv")
-    wanted = {*FLAGS, *CODES, *NUMBERS}
-    try:
-        stops = pd.read_csv(
-            path,
-            usecols=lambda name: name.strip().lower() in wanted,
-            dtype=str,
-            keep_default_na=False,
-            encoding="latin-1",
-        )
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} cannot be read: {error}") from error
-    stops = stops.rename(columns=lambda name: name.strip().lower()).apply(lambda column: column.str.strip())
-    if absent := wanted - set(stops.columns):
-        raise UserError(f"{path} lacks the columns {', '.join(sorted(absent))}")
-
-    stops[FLAGS] = stops[FLAGS].replace({"1": "Y", "": "N"})  # as July to September 2014 is written
+    stops = read_published(path, NUMBERS, [*FLAGS, *CODES, "timestop"], na_values=["**"])
+    stops[FLAGS] = stops[FLAGS].replace(FLAG_SPELLINGS)
     stops["haircolr"] = stops["haircolr"].replace("RA", "RD")
     stops["eyecolor"] = stops["eyecolor"].replace({"MC": "MA", "P": "PK"})
-    stops["timestop"] = stops["timestop"].str.replace(":", "")
-    stops[NUMBERS] = stops[NUMBERS].apply(pd.to_numeric, errors="coerce")
+    clock = stops["timestop"].str.replace(r"^(\d+):(\d\d)(:\d\d)?$", r"\1\2", regex=True)
+    stops["timestop"] = pd.to_numeric(clock, errors="coerce")
     stops["height"] = 12 * stops.pop("ht_feet") + stops.pop("ht_inch")
     precincts = stops.pop("pct")
     stops["borough"] = precincts.map(
@@ -61,4 +49,6 @@ def read_nysf(folder: Path, year: int, dataset: str) -> Samples:
         & stops["height"].between(40, 90)
         & stops["weight"].between(50, 300)
     )
-    return table_samples(Table.from_frame(stops[kept]), "frisked=Y", ["race=B"], "borough", CODES)
+    stops["race"] = stops["race"].where(stops["race"].isin(["B", ""]), "not B")
+    flags = DataArgs(label="frisked=Y", sensitive=("race=B",), domain=("borough",), categorical=tuple(CODES))
+    return table_samples(Table.from_frame(stops[kept]), flags, list(PRECINCTS))

@@ -1,192 +1,172 @@
-"""A table and its roles → `Samples`, with an account of what was understood and what was left out."""
+"""A table and its flags → `Samples`, with an account of what was understood and what was left out."""
 
 import dataclasses
-import re
-from collections.abc import Collection, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from domainbed_fair.data.samples import Column, Samples
+from domainbed_fair.data.categories import category_key
+from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.readers import cells, images
-from domainbed_fair.readers.cells import Categories
-from domainbed_fair.readers.roles import Role, intersections, occurring
-from domainbed_fair.readers.table_files import Table, read_table
+from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs
+from domainbed_fair.readers import images, schema
+from domainbed_fair.readers.cells import Categories, Cells
+from domainbed_fair.readers.deciding import Evidence
+from domainbed_fair.readers.flagged import FlaggedTable
+from domainbed_fair.readers.roles import Role, readings_of, values_of
+from domainbed_fair.readers.table import Table
+from domainbed_fair.readers.table_files import read_table
+from domainbed_fair.readers.table_inputs import DecidedInputs, TableInputs, giveaways, missing_numbers
 
-LIMITS = {"classes": 100, "groups": 100, "domains": 100}
-MOST_CATEGORIES = 5000
 SENSITIVE_INPUT = "(sensitive group)"
-MISSING_CATEGORY = "(missing)"
-_ID_NAME = re.compile(
-    r"(^|[\W_])(?i:id|uuid|key|index|no|nr|number)$|[a-z](Id|ID)$|^(?i:id[\W_]|unnamed|column \d)"
-)
 
 
 def read_user_table(args: DataArgs) -> Samples:
     """With `--image`, `x` holds each row's path for now; `with_images` decodes them."""
     if not (args.label and args.sensitive and args.domain):
         raise UserError("a table of your own needs --label, --sensitive and --domain")
-    roles = [Role(spec) for spec in (args.label, *args.sensitive, args.domain)]
-    table = read_table(
-        Path(args.dataset), [name for role in roles for name in role.possible_columns], args.decimal
-    )
+    specs = args.label, *args.sensitive, *args.domain
+    expected = [column for spec in specs for column, _, _ in reversed(readings_of(spec))]
+    return table_samples(read_table(Path(args.dataset), expected, args.columns), args)
+
+
+def table_samples(table: Table, args: DataArgs, domain_order: Sequence[str] = ()) -> Samples:
+    """Every column with no role is an input, unless it cannot be one.
+
+    All rows decide what is returned, which serves `describe`, planning and the splits. A job takes its
+    `settled` form, in which no held-out row has had a say.
+    """
     if not len(table):
-        raise UserError(f"{Path(args.dataset).name} has no rows")
-    for name in {table.find(name) for name in args.drop} - {role.column(table) for role in roles}:
-        table.notes.append(f"Left out {name!r}: --drop")
-        del table.columns[name]
-    return table_samples(table, args.label, args.sensitive, args.domain, image=args.image)
+        raise UserError("the table has no rows")
+    flagged = FlaggedTable(table, args, domain_order)
+    decided_on = functools.partial(_samples, flagged, TableInputs(flagged))
+    whole = decided_on(np.arange(len(table)))
+    notes = tuple(missing_numbers(whole)) if whole.is_table else ()
+    caveats = tuple(giveaways(whole)) if whole.is_table else ()
+
+    def with_account(samples: Samples) -> Samples:
+        return dataclasses.replace(
+            samples, understood=samples.understood + notes, caveats=samples.caveats + caveats
+        )
+
+    def reread(train: np.ndarray) -> Samples:
+        samples = decided_on(np.sort(train))
+        if not (np.array_equal(samples.y, whole.y) and np.array_equal(samples.z, whole.z)):
+            raise UserError("the domains write the label or the group in different ways; write them alike")
+        return with_account(samples)
+
+    return dataclasses.replace(with_account(whole), reread=reread)
 
 
 def image_path(folder: Path, text: str) -> Path:
     return folder / text.strip().replace("\\", "/")
 
 
-def with_images(samples: Samples, folder: Path, size: int) -> Samples:
-    paths = [image_path(folder, text) for text in samples.x]
-    return images.attach(samples, [images.Source(path) if path.is_file() else None for path in paths], size)
+def with_images(rows: Samples, folder: Path, size: int) -> Samples:
+    paths = [image_path(folder, text) for text in rows.x]
+    samples = images.attach(rows, [images.Source(path) if path.is_file() else None for path in paths], size)
+
+    def reread(train: np.ndarray) -> Samples:
+        """The rows with no image are gone, so the table's own are found by their domains."""
+        names = rows.settled(np.flatnonzero(np.isin(rows.domain, samples.domain[train])))
+        return dataclasses.replace(samples, classes=names.classes, groups=names.groups, schema=names.schema)
+
+    return dataclasses.replace(samples, reread=reread)
 
 
-def table_samples(
-    table: Table,
-    label: str,
-    sensitive: Sequence[str],
-    domain: str,
-    categorical: Collection[str] = (),
-    image: str | None = None,
-) -> Samples:
-    """Every column with no role is an input, unless it cannot be one. This empties `table`."""
-    y, group_roles, home = Role(label), [Role(spec) for spec in sensitive], Role(domain)
-    with_roles = [role.column(table) for role in (y, *group_roles, home)]
-    if len(set(with_roles)) < len(with_roles):
-        raise UserError("--label, --sensitive and --domain must name different columns")
-    found = {
-        "classes": y.read(table),
-        "groups": intersections([role.read(table) for role in group_roles]),
-        "domains": home.read(table),
-    }
-    kept = np.ones(len(table), bool)
-    for role, categories in zip(("label", "group", "domain"), found.values(), strict=True):
-        if lacking := int((kept & (categories.codes < 0)).sum()):
-            table.notes.append(f"Dropped {lacking:,} rows with no {role}")
-        kept &= categories.codes >= 0
-    found = {what: occurring(categories, kept) for what, categories in found.items()}
-    for (what, categories), spec in zip(found.items(), (label, " ".join(sensitive), domain), strict=True):
-        if not 2 <= len(categories.names) <= LIMITS[what]:
-            raise UserError(
-                f"{spec!r} gives {len(categories.names):,} {what}; there must be 2 to {LIMITS[what]}"
-            )
-    for name in with_roles:
-        del table.columns[name]
-    table.keep_rows(kept)
+def with_sensitive_input(samples: Samples) -> Samples:
+    groups = Categories(samples.z, samples.groups)
+    codes, column = schema.category_column(SENSITIVE_INPUT, groups, sensitive=True)
+    x = np.column_stack([samples.x, codes])
+    return dataclasses.replace(samples, x=x, columns=(*samples.columns, column))
 
-    classes, groups, domains = found.values()
-    columns: tuple[Column, ...]
-    if image:
-        x, columns = np.array(table.columns[table.find(image)].fill_null("").to_pylist(), object), ()
+
+def _samples(flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray) -> Samples:
+    table, domains, evidence = flagged.table, flagged.domains, flagged.evidence(rows)
+    numeric, decimal = flagged.numbers(evidence)
+    if flagged.image:
+        paths = table[flagged.image].values.cast(pa.string()).fill_null("")
+        decided = DecidedInputs(np.array(paths.to_pylist(), object), [], [], [], [])
     else:
-        x, columns = _inputs(table, categorical, classes)
+        decided = inputs.decided_by(evidence, numeric, decimal)
+    if decimal == ",":
+        decided.notes.append("Numbers are read with a decimal comma")
+
+    # Rows are split by their labels and groups, so whole source domains decide how those are read.
+    sources = flagged.evidence(np.flatnonzero(domains.counts(rows)[domains.codes]))
+    label = _checked(flagged.label, flagged, sources, decimal)
+    sensitive = [
+        _checked(role, flagged, sources, decimal) if role.operator else role for role in flagged.sensitive
+    ]
+    classes, groups = flagged.read([label], sources.rows), flagged.read(sensitive, sources.rows)
+    if label.operator == "=" and len(label.known) > 2:
+        others = [value for value in label.known if value not in label.values]
+        decided.notes.append(f"The negative class holds {', '.join(others[:20])}")
+    stored = schema.Schema(
+        _without_rare_values(label, sources) if label.operator else label,
+        tuple(_without_rare_values(role, sources) for role in sensitive),
+        tuple(dataclasses.replace(role, known=()) for role in flagged.homes),
+        tuple(decided.inputs),
+        _class_values(classes.names, table[label.column], sources.rows, untyped=bool(table.delimiter)),
+        decimal,
+        table.delimiter,
+        flagged.image,
+    )
     return Samples(
-        x,
+        decided.x,
         classes.codes,
         groups.codes,
         domains.codes,
         classes.names,
         groups.names,
         domains.names,
-        columns,
-        understood=tuple(table.notes),
-        schema={"label": label, "sensitive": list(sensitive), "image": image},
+        tuple(decided.columns),
+        understood=(*table.notes, *decided.notes),
+        caveats=(*flagged.caveats, *decided.caveats),
+        roles={
+            "label": str(label),
+            "sensitive": [*map(str, sensitive)],
+            "domain": [*map(str, flagged.homes)],
+        },
+        schema=stored.to_json(),
     )
 
 
-def category_column(name: str, found: Categories) -> tuple[np.ndarray, Column]:
-    """Missing is a category of its own."""
-    return np.where(found.codes < 0, len(found.names), found.codes), Column(
-        name, (*found.names, MISSING_CATEGORY)
-    )
+def _checked(role: Role, flagged: FlaggedTable, sources: Evidence, decimal: str) -> Role:
+    """The role as the sources decide it, if it can read every domain."""
+    role = sources.role(role, decimal)
+    if not role.compares:
+        found = values_of(flagged.table[role.column], sources.rows)
+        by_domain = sources.counts_by_domain(found, np.arange(len(flagged.table)))
+        for domain, counts in zip(flagged.domains.names, by_domain, strict=True):
+            new_rows, value = schema.new_values(found.names, counts, role.known, exact=True)
+            schema.refuse_unknown_values(role, new_rows, value, counts.sum(), f" of domain {domain!r}")
+    return role
 
 
-def with_sensitive_input(samples: Samples) -> Samples:
-    column = Column(SENSITIVE_INPUT, samples.groups, sensitive=True)
-    x = np.column_stack([samples.x, samples.z.astype(np.float32)])
-    return dataclasses.replace(samples, x=x, columns=(*samples.columns, column))
+def _without_rare_values(role: Role, sources: Evidence) -> Role:
+    if role.compares:
+        return role
+    found = values_of(sources.columns[role.column], sources.rows)
+    common = itertools.compress(found.names, found.counts(sources.rows) >= LEAST_ROWS)
+    return dataclasses.replace(role, known=tuple(dict.fromkeys([*common, *role.values])))
 
 
-def _inputs(
-    table: Table, categorical: Collection[str], y: Categories
-) -> tuple[np.ndarray, tuple[Column, ...]]:
-    """Columns go in the order of their names, so that rearranging a file changes no result."""
-    values, columns = [], []
-    for name in sorted(table.columns, key=str.casefold):
-        result = _input(table.columns.pop(name), name, table.decimal, name in categorical)
-        pa.default_memory_pool().release_unused()
-        if isinstance(result, str):
-            table.notes.append(f"Left out {name!r}: {result}")
-            continue
-        values.append(result[0].astype(np.float32))
-        columns.append(result[1])
-        if missing := int(np.isnan(values[-1]).sum()):
-            table.notes.append(f"{name!r} lacks a number in {missing:,} rows, which get the sources' median")
-        if _gives_label_away(values[-1], y, numeric=columns[-1].categories is None):
-            table.notes.append(f"Warning: {name!r} alone gives the label away; to leave it out, use --drop")
-    if not columns:
-        raise UserError("no column is left to serve as an input. " + ". ".join(table.notes))
-    return np.stack(values, 1), tuple(columns)
-
-
-def _input(
-    raw: pa.ChunkedArray, name: str, decimal: str, categorical: bool
-) -> tuple[np.ndarray, Column] | str:
-    """The stored values, or the reason for leaving the column out."""
-    if pa.types.is_nested(raw.type) or pa.types.is_binary(raw.type):
-        return "its cells are not single values"
-    numbers = None if categorical else cells.as_numbers(raw, name, decimal)
-    if numbers is not None:
-        if np.isnan(numbers).all():
-            return "it is empty"
-        return "it looks like an id" if _is_id(numbers, name) else (numbers, Column(name))
-    filled, distinct = len(raw) - raw.null_count, pc.count_distinct(raw).as_py()
-    if cells.are_dates(cells.as_categories(raw.drop_null()[:1000]).names):
-        return "it holds dates; give a year or an age as a number instead"
-    if distinct > max(filled / 2, 20):
-        return "it looks like an id or free text"
-    found = cells.as_categories(raw)
-    if not found.names:
-        return "it is empty"
-    if len(found.names) > 50 and np.mean([text.count(" ") for text in found.names]) > 5:
-        return "it looks like free text"
-    if len(found.names) > MOST_CATEGORIES:
-        raise UserError(
-            f"column {name!r} has {len(found.names):,} categories, and the limit is {MOST_CATEGORIES:,}; "
-            "group them, or leave it out with --drop"
-        )
-    return category_column(name, found)
-
-
-def _is_id(numbers: np.ndarray, name: str) -> bool:
-    """Whole numbers that never repeat, and are either named like an id or nearly consecutive."""
-    numbers = numbers[~np.isnan(numbers)]
-    if len(numbers) < 20 or (numbers[:1000] % 1).any():
-        return False
-    distinct = len(np.unique(numbers))
-    if _ID_NAME.search(name):
-        return distinct > len(numbers) / 2
-    return distinct == len(numbers) and np.ptp(numbers) < 2 * len(numbers)
-
-
-def _gives_label_away(values: np.ndarray, y: Categories, numeric: bool) -> bool:
-    """Whether a look-up table on this column, made from the even rows, gets nearly all odd rows right."""
-    every = len(values) // 20_000 * 2 + 1
-    values, labels = np.nan_to_num(values[::every], nan=-np.inf), y.codes[::every]
-    if numeric:
-        values = np.searchsorted(np.unique(values[::2]), values)
-    codes = values.astype(np.intp)
-    counts = np.zeros((codes.max() + 1, len(y.names)))
-    np.add.at(counts, (codes[::2], labels[::2]), 1)
-    errors = (counts.argmax(1)[codes[1::2]] != labels[1::2]).sum()
-    return bool(errors <= 0.03 * (len(labels[1::2]) - np.bincount(labels[1::2]).max()))
+def _class_values(classes: Sequence[str], cells: Cells, rows: np.ndarray, untyped: bool) -> tuple[Any, ...]:
+    """A class that is one value of the label is that value, in the type that pandas gives the column."""
+    names = cells.categories(rows).names
+    keys = [category_key(name) for name in names]
+    values: Sequence[Any] = cells.spelled(rows).names
+    if (untyped or pa.types.is_boolean(cells.values.type)) and set(keys) <= {"true", "false"}:
+        values = [key == "true" for key in keys]
+    elif pa.types.is_floating(cells.values.type):
+        values = [float(key) for key in keys]
+    elif (untyped or cells.is_numeric) and all(key.removeprefix("-").isdecimal() for key in keys):
+        values = [int(key) for key in keys] if len(set(map(int, keys))) == len(keys) else values
+    own = dict(zip(names, values, strict=True))
+    return tuple(own.get(name, name) for name in classes)

@@ -1,11 +1,14 @@
-"""What a person is told about the data, and about a checkpoint."""
+"""What a person is told about the data, a checkpoint, and new rows."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.metrics import METRICS
 from domainbed_fair.records.runs import Record
+from domainbed_fair.reporting.tables import Cell, Grid
+
+MOST_NAMES = 100
 
 
 def data_summary(name: str, samples: Samples) -> str:
@@ -19,8 +22,9 @@ def data_summary(name: str, samples: Samples) -> str:
     numeric = [column.name for column in samples.columns if column.categories is None]
     categorical = [column.name for column in samples.columns if column.categories is not None]
     for kind, names in ("Numeric", numeric), ("Categorical", categorical):
-        lines += [f"{kind} inputs: {', '.join(names) if len(names) <= 100 else len(names)}"] * bool(names)
-    lines += [*samples.understood, *samples.caveats]
+        if names:
+            lines.append(f"{kind} inputs: {', '.join(names) if len(names) <= MOST_NAMES else len(names)}")
+    lines += [*samples.understood, *(caveat[0].upper() + caveat[1:] for caveat in samples.caveats)]
     wrapped = (
         textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="    ", break_long_words=False)
         for line in lines
@@ -47,6 +51,17 @@ def checkpoint_line(record: Record) -> str:
         )
         parts.append(f"{title}: {', '.join(figures).replace('accuracy', 'acc', 1)}")
     return " | ".join(parts)
+
+
+def figure(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.4f}"
+
+
+def domains_grid(by_domain: Mapping[str, Mapping[str, float | None]]) -> Grid:
+    grid = Grid("By domain", ["Domain", *next(iter(by_domain.values()))])
+    for name, figures in by_domain.items():
+        grid.rows.append([Cell.of(name), *(Cell.of(figure(value)) for value in figures.values())])
+    return grid
 
 
 def _counted(names: Sequence[str], counts: Iterable[int]) -> str:

@@ -8,17 +8,22 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.lib.job_args import TASKS, DataArgs, JobArgs
 
 Argv = Sequence[str] | None
+LIST: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str | None) -> None:
         super().__init__(prog=f"domainbed-fair {name}", description=description, allow_abbrev=False)
+
+    def _parse_optional(self, argument: str) -> Any:
+        """Flags have two hyphens, so a domain may be called -north."""
+        return super()._parse_optional(argument) if argument.startswith("--") or argument == "-h" else None
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: -"):
@@ -65,14 +70,23 @@ def add_data_flags(parser: Parser) -> None:
         "--data_dir", help=f"where the datasets are; may be read-only (default: {DataArgs.data_dir})"
     )
     table = parser.add_argument_group("your own table, given as the dataset")
-    table.add_argument("--label", help="COL, COL=VALUE or 'COL>NUMBER'")
-    table.add_argument(
-        "--sensitive", nargs="+", action="extend", help="as --label; several give the intersections"
-    )
-    table.add_argument("--domain", help="the column whose values are held out in turn")
-    table.add_argument("--drop", nargs="+", action="extend", metavar="COL", help="columns that are no inputs")
+    table.add_argument("--label", help="COL, COL=VALUE, COL=A,B, or a comparison such as 'COL>=25'")
+    table.add_argument("--sensitive", **LIST, help="as --label; several give the intersections")
+    table.add_argument("--domain", **LIST, help="the columns whose values are held out in turn")
+    table.add_argument("--drop", **LIST, metavar="COL", help="columns that are no inputs")
+    table.add_argument("--numeric", **LIST, metavar="COL", help="inputs that are quantities")
     table.add_argument("--image", metavar="COL", help="the column of image paths, relative to the table")
-    table.add_argument(
+    add_file_flags(table, "columns that hold codes or names, even if they look like numbers or ids")
+
+
+def add_file_flags(parser: Parser | argparse._ArgumentGroup, categorical: str) -> None:
+    """Those that say how one file is written."""
+    parser.add_argument("--categorical", **LIST, metavar="COL", help=categorical)
+    parser.add_argument(
+        "--na_values", **LIST, metavar="VALUE", help="missing-value codes: VALUE or COL=VALUE"
+    )
+    parser.add_argument("--columns", **LIST, metavar="NAME", help="the names, for a file with no header")
+    parser.add_argument(
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file leaves it open"
     )
 
@@ -104,8 +118,7 @@ def add_training_flags(parser: Parser) -> None:
     )
     parser.add_argument(
         "--metric",
-        nargs="+",
-        action="extend",
+        **LIST,
         metavar="FILE.py:function",
         help="also record function(y, probabilities, z), under its name",
     )
@@ -113,13 +126,16 @@ def add_training_flags(parser: Parser) -> None:
 
 
 def add_job_flags(parser: Parser, algorithm: str) -> None:
-    parser.add_argument("--dataset", help="a built-in dataset, or your own table (default: Adult)")
+    parser.add_argument(
+        "--dataset", help="a built-in dataset, your own table, or FILE.py:Class (default: Adult)"
+    )
     parser.add_argument(
         "--algorithm", default=algorithm, help=f"a name, or FILE.py:Class (default: {algorithm})"
     )
     parser.add_argument(
-        "--test_envs", "--test_env", nargs="+", help="held-out domains, by name or index (default: the first)"
+        "--test_envs", "--test_env", **LIST, help="held-out domains, by name or index (default: the first)"
     )
+    parser.add_argument("--algorithm_name", help=argparse.SUPPRESS)  # a sweep's commands pass it on
     parser.add_argument("--hparams_seed", type=int, help="which random draw; 0 is the defaults")
     parser.add_argument("--trial_seed", type=int, help="of the splits and the draws")
     add_training_flags(parser)

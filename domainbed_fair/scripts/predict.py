@@ -3,7 +3,9 @@
 import sys
 from pathlib import Path
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.scripts import flags
 
 
@@ -18,30 +20,31 @@ def main(argv: flags.Argv) -> None:
         "--output", required=True, type=Path, metavar="FILE", help="a CSV file, in the input's order"
     )
     parser.add_argument(
-        "--keep", nargs="+", default=[], metavar="COL", help="columns to copy over, such as an id"
+        "--keep", **flags.LIST, default=[], metavar="COL", help="columns to copy over, such as an id"
     )
-    parser.add_argument(
-        "--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file leaves it open"
-    )
-    parser.add_argument(
-        "--algorithm", metavar="FILE.py:Class", help="for a plug-in with a network of its own"
-    )
+    parser.add_argument("--algorithm", metavar="FILE.py:name", help="for a model that needs its own code")
+    flags.add_file_flags(parser, "columns whose many unknown values really are new categories")
     args = parser.parse_args(argv)
-    if args.output.resolve() in [path.resolve() for path in (*args.input, args.model)]:
-        raise UserError("--output would overwrite the input or the model")
     if args.output.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".json"):
         raise UserError("--output is written as CSV, so name it .csv")
+    plugin = (args.algorithm or "").rpartition(":")[0]
+    outputs.check(args.output, outputs.scores(args.keep), [*args.input, args.model, plugin])
 
     from domainbed_fair.deploy.prediction import Predictor
     from domainbed_fair.lib.escaping import write_csv
     from domainbed_fair.metrics import METRICS
+    from domainbed_fair.reporting import render, summaries
 
-    scores, measured = Predictor.load(args.model, args.algorithm).score(args.input, args.keep, args.decimal)
+    model = Predictor.load(args.model, args.algorithm)
+    scored = model.score(args.input, args.keep, DataArgs.of(vars(args)))
+    scores = model.as_frame(scored, model.info["classes"])
     cells = scores.astype(object).where(scores.notna(), None)
     write_csv(args.output, list(scores.columns), cells.itertuples(index=False))
     print(f"Wrote {len(scores):,} predictions to {args.output}")
-    for name, value in measured.items():
-        print(f"  {name:16} {'n/a' if value is None else format(value, '.4f'):7} {METRICS[name].meaning}")
+    for name, value in scored.pooled.items():
+        print(f"  {name:16} {summaries.figure(value):7} {METRICS[name].meaning}")
+    if len(scored.by_domain) > 1:
+        print(f"\n{render.text([summaries.domains_grid(scored.by_domain)])}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ import torch
 from domainbed_fair import datasets
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
-from domainbed_fair.data.splits import split_environment, trained_sources
+from domainbed_fair.data.samples import Samples
+from domainbed_fair.data.splits import regrouped, split_environment, trained_groups, trained_sources
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, seed_from
+from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.training.jobs import Job
 
 TRAINING_ROWS_MEASURED = 2000  # no selection rule reads them
@@ -40,41 +44,44 @@ class JobRows:
             )
             for env in range(len(self.dataset))
         ]
-        train = np.concatenate([self.splits[env].inside for env in self.sources])
+        inside = np.concatenate([self.splits[env].inside for env in self.sources])
+        unlabeled = np.concatenate([split.unlabeled for split in self.splits])
+        adapting = args.adapting and bool(args.test_envs)
+        self.group_numbers = _group_numbers(samples, self.sources, unlabeled if adapting else unlabeled[:0])
+        train = inside[self.group_numbers[samples.z[inside]] >= 0]
         self.samples = samples = self.dataset.settle(train, device)
         encoding = self.dataset.fit_encoding(train)
-        # The algorithm knows only the groups that it trains on, so a target's own changes nothing.
         counts = samples.cell_counts(train)[self.sources]
-        self.source_groups = np.flatnonzero(counts.sum((0, 1)))
-        padding = [(0, 0), (0, 0), (0, int(len(self.source_groups) < 2))]
+        self.public_groups = list(itertools.compress(samples.groups, counts.sum((0, 1)) >= LEAST_ROWS))
+        self.caveats = [*samples.caveats, *self._left_out(args.test_envs, inside)]
         self.data = DataInfo(
             self.dataset.shape_under(encoding),
             self.dataset.kind(job.hparams),
-            np.pad(counts[..., self.source_groups], padding),
+            regrouped(counts, self.group_numbers),
             args.steps or 0,
             encoding,
             photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
             cuda_graphs=args.cuda_graphs,
-            adapting=args.adapting and bool(args.test_envs),
+            adapting=adapting,
             bfloat16=not samples.is_table and devices.uses_bfloat16(job.hparams["precision"], self.device),
         )
         self.train = self._rows(train, stream="batches")
         self.unlabeled = None
-        if self.data.adapting:
-            target = self._rows(
-                np.concatenate([split.unlabeled for split in self.splits]), stream="unlabeled"
-            )
+        if adapting:
+            target = self._rows(unlabeled, stream="unlabeled")
             self.unlabeled = dataclasses.replace(target, y=torch.zeros_like(target.y))
         self.measured = {}
         for env, split in enumerate(self.splits):
-            limit = TRAINING_ROWS_MEASURED if env in self.sources else None
+            limit = None if env in args.test_envs else TRAINING_ROWS_MEASURED
             self.measured[f"env{env}_in"] = self._rows(np.sort(split.inside[:limit]))
             self.measured[f"env{env}_out"] = self._rows(np.sort(split.outside))
 
     @property
     def group_names(self) -> list[str]:
         """As the algorithm counts them."""
-        return [self.samples.groups[group] for group in self.source_groups] + ["(none)"]
+        names = np.array(self.samples.groups, object)
+        members = (names[self.group_numbers == number] for number in range(self.data.num_groups))
+        return [", ".join(own) or "(none)" for own in members]
 
     @property
     def account(self) -> dict[str, Any]:
@@ -84,14 +91,25 @@ class JobRows:
             "environments": list(samples.domains),
             "classes": list(samples.classes),
             "groups": list(samples.groups),
-            "caveats": list(samples.caveats),
+            "caveats": self.caveats,
+            "inputs": [column.name for column in samples.columns if self.dataset.KIND == "table"],
+            **samples.roles,
         }
+
+    def _left_out(self, test_envs: Sequence[int], inside: np.ndarray) -> Iterator[str]:
+        samples = self.samples
+        for env, name in enumerate(samples.domains):
+            if env not in self.sources and env not in test_envs:
+                yield f"the domain {name!r} is too small to train on"
+        for group in np.unique(samples.z[inside]):
+            if self.group_numbers[group] < 0:
+                yield f"the group {samples.groups[group]!r} is too small to train on"
 
     def _rows(self, rows: np.ndarray, stream: str | None = None) -> Rows:
         """Rows with a random `stream` are for the algorithm; the others are for measuring."""
         samples, encoding, group = self.samples, self.data.encoding, self.samples.z[rows]
         if stream:
-            group = np.searchsorted(self.source_groups, group) % len(self.source_groups)
+            group = self.group_numbers[group]
         domain = np.unique(samples.domain[rows], return_inverse=True)[1]
         y, z, domains = (torch.from_numpy(v).long().to(self.device) for v in (samples.y[rows], group, domain))
         generator = torch.Generator(self.device).manual_seed(seed_from(self.seed, stream)) if stream else None
@@ -105,3 +123,11 @@ class JobRows:
             return digest([digest(samples.x[part]) for part in np.array_split(rows, len(rows) // 256 + 1)])
 
         return Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
+
+
+def _group_numbers(samples: Samples, sources: list[int], unlabeled: np.ndarray) -> np.ndarray:
+    """The sources' groups, then any that only the unlabeled target rows have. Test rows have no say."""
+    numbers = trained_groups(samples.cell_counts()[sources].sum((0, 1)))
+    own = (numbers < 0) & (np.bincount(samples.z[unlabeled], minlength=len(numbers)) > 0)
+    numbers[own] = numbers.max() + 1 + np.arange(own.sum())
+    return numbers
