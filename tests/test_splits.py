@@ -40,8 +40,8 @@ def test_splits_depend_on_the_trial_seed_alone(table):
 
 def test_a_domain_smaller_than_the_batch(tmp_path):
     frame = synthetic.biased_frame(400)
-    path = write_table(frame[(frame["site"] != "s1") | (frame.index < 40)], tmp_path)
-    assert trained(path, "ERM", 5, batch_size=64).records[-1]["epoch"] == 4 * 64 / 8
+    path = write_table(frame[(frame["site"] != "s1") | (frame.index < 80)], tmp_path)
+    assert trained(path, "ERM", 5, batch_size=64).records[-1]["epoch"] == 4 * 64 / 16
 
 
 def test_class_balanced_batches(tmp_path):
@@ -55,13 +55,13 @@ def test_class_balanced_batches(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_featurizer_sees_piecewise_linear_encodings(seed):
     rng = np.random.default_rng(seed)
-    x = np.c_[rng.exponential(size=500) * (rng.random(500) < 0.1), rng.integers(4, size=500)].astype(
+    x = np.c_[rng.exponential(size=5000) * (rng.random(5000) < 0.1), rng.integers(4, size=5000)].astype(
         np.float32
     )
     columns = Column("mostly zero"), Column("coarse")
-    encoding = TableEncoding.fit(x, np.arange(400), columns, 8)
+    encoding = TableEncoding.fit(x, np.arange(4000), columns, 8)
     expanded = networks.PiecewiseLinear(encoding)(torch.from_numpy(encoding.encode(x, columns)[0])).view(
-        500, 2, -1
+        5000, 2, -1
     )
     assert encoding.numeric[0].bins >= 7
     for index, numeric in enumerate(encoding.numeric):
@@ -89,8 +89,8 @@ def test_a_group_that_only_the_target_has_changes_no_weight_and_no_validation_sc
 
 
 def test_a_targets_new_category_and_missing_values(tmp_path):
-    frame = synthetic.biased_frame(400).astype({"kind0": str})
+    frame = synthetic.biased_frame(1000).astype({"kind0": str})
     frame.loc[frame["site"] == "s0", ["kind0", "x0"]] = ["only here", np.nan]
-    training = trained(write_table(frame, tmp_path), "ERM", 5)
+    training = trained(write_table(frame, tmp_path), "ERM", 5, flags={"categorical": "kind0"})
     x, names = training.rows.measured["env0_in"].inputs(torch.arange(10)), training.data.encoding.names
     assert x.shape[1] == 14 and not x[:, 4:9].any() and x[:, names.index("x0")].abs().max() < 0.05
