@@ -57,7 +57,9 @@ def test_an_empty_group_is_skipped(notion):
 
 def test_a_running_gap_forgives_the_noise_of_small_batches():
     def typical(momentum):
-        gap = RunningGap(with_data({"fair_notion": "demographic_parity", "fair_momentum": momentum}, (1,)))
+        gap = RunningGap(
+            with_data({"fair_notion": "demographic_parity", "fair_momentum": momentum}, (1,), num_groups=2)
+        )
         return np.mean([gap(3 * torch.randn(32, 2), *torch.randint(2, (2, 32))) for _ in range(300)])
 
     assert typical(0.9) < typical(0) / 3

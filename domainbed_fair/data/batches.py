@@ -1,15 +1,15 @@
 """Rows on the job's device, and batches drawn from them by indexing."""
 
-import dataclasses
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from domainbed_fair.data.inputs import Inputs
+from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
 
 STEPS_DRAWN_AT_ONCE = 50
@@ -44,30 +44,43 @@ class Batch(Sequence[tuple[Tensor, Tensor]]):
 
     @classmethod
     def of(cls, minibatches: "Sequence[tuple[Tensor, Tensor]]") -> "Batch":
-        """Accept DomainBed's list of (x, y) pairs too. Its rows are all in group 0."""
-        if isinstance(minibatches, Batch):
-            return minibatches
-        x, y = (torch.cat(parts) for parts in zip(*minibatches, strict=True))
-        domain = torch.cat([torch.full_like(part, index) for index, (_, part) in enumerate(minibatches)])
-        sizes = [len(part) for _, part in minibatches]
-        return cls(x, y, torch.zeros_like(y), domain, torch.zeros_like(y), sizes)
+        """Accept DomainBed's list of (x, y) pairs too."""
+        return minibatches if isinstance(minibatches, Batch) else _Pairs(minibatches)
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Cut any per-row tensor into the batch's parts."""
         return values.split(list(self.sizes))
 
     def with_x(self, x: Tensor) -> "Batch":
-        return dataclasses.replace(self, x=x)
-
-    @cached_property
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return list(zip(self.split(self.x), self.split(self.y), strict=True))
+        batch = copy.copy(self)
+        batch.x = x
+        return batch
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._pairs[index]
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(self.split(self.x), self.split(self.y), strict=True)
+
+
+class _Pairs(Batch):
+    """A batch from each domain's (x, y). Reading what those do not hold is an error."""
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self.x, self.y = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+        self.domain = torch.cat([torch.full_like(y, index) for index, (_, y) in enumerate(pairs)])
+        self.sizes = [len(y) for _, y in pairs]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("z", "index") and name not in vars(self):
+            raise UserError(
+                f"this algorithm reads batch.{name}, which a list of (x, y) pairs lacks; hand on the batch "
+                "that `update` was given, or batch.with_x(new_x)"
+            )
+        return super().__getattribute__(name)
 
 
 class Cells:

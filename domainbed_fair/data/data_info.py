@@ -1,13 +1,22 @@
 """What an algorithm may know about its data beyond the arguments of its constructor."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from domainbed_fair.data.encoding import Numeric, TableEncoding
 from domainbed_fair.lib.distributions import Kind
+from domainbed_fair.lib.errors import UserError
+
+Made = TypeVar("Made")
+
+LARGEST_SMALL_IMAGE = 64  # pixels a side
+_CURRENT: ContextVar["DataInfo | None"] = ContextVar("data", default=None)
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class DataInfo:
     bfloat16: bool = False  # convolutions run in reduced precision
     cuda_graphs: bool = False  # steps may be recorded and replayed
     load_pretrained: bool = True  # off when stored weights are about to replace the backbone's
+    assumed: bool = False  # made up from a plain dict, so the groups and the encoding are not known
 
     @property
     def num_domains(self) -> int:
@@ -35,11 +45,32 @@ class DataInfo:
 
     @property
     def num_groups(self) -> int:
+        self.require_real()
         return self.cell_counts.shape[2]
 
     @property
     def is_table(self) -> bool:
         return self.kind == "table"
+
+    def require_real(self) -> None:
+        if self.assumed:
+            raise UserError(
+                "this algorithm needs the data's groups or encoding, which a plain dict of hyperparameters "
+                "lacks; run it with `train` or `sweep`, or pass with_data(hparams, ..., num_groups=N)"
+            )
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Within the block, a plain dict such as `{**hparams}` is taken to be about this data."""
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+    def construct(self, algorithm: Callable[..., Made], hparams: Mapping[str, Any]) -> Made:
+        with self.as_current():
+            return algorithm(self.input_shape, self.num_classes, self.num_domains, HParams(hparams, self))
 
 
 class HParams(dict[str, Any]):
@@ -51,15 +82,38 @@ class HParams(dict[str, Any]):
         super().__init__(values)
         self.data = data
 
+    def copy(self) -> "HParams":
+        return HParams(self, self.data)
+
+    def __or__(self, other: Any) -> "HParams":
+        return HParams({**self, **other}, self.data)
+
+    def __ror__(self, other: Any) -> "HParams":
+        return HParams({**other, **self}, self.data)
+
 
 def with_data(
-    hparams: Mapping[str, Any], input_shape: Sequence[int], num_classes: int = 2, num_domains: int = 1
+    hparams: Mapping[str, Any],
+    input_shape: Sequence[int],
+    num_classes: int = 2,
+    num_domains: int = 1,
+    num_groups: int | None = None,
 ) -> HParams:
-    """Accept a plain dict, as code written for DomainBed passes: two groups, and inputs taken as they are."""
-    if isinstance(hparams, HParams):
-        return hparams
-    shape, counts = tuple(input_shape), np.ones((num_domains, num_classes, 2), int)
-    if len(shape) == 1:
-        encoding = TableEncoding(tuple(Numeric(f"x{index}", 0.0) for index in range(shape[0])))
-        return HParams(hparams, DataInfo(shape, "table", counts, encoding=encoding))
-    return HParams(hparams, DataInfo(shape, "small_image" if max(shape[1:]) <= 64 else "image", counts))
+    """Accept a plain dict, as code written for DomainBed passes.
+
+    In a job it gets the job's data. Elsewhere inputs are taken as they are, and whatever needs groups is
+    refused unless `num_groups` is given.
+    """
+    data, shape = hparams.data if isinstance(hparams, HParams) else _CURRENT.get(), tuple(input_shape)
+    if data is None:
+        counts = np.ones((num_domains, num_classes, num_groups or 2), int)
+        data = DataInfo((), "table", counts, assumed=num_groups is None)
+    if shape != data.input_shape:  # a network over other inputs, such as features, has no columns
+        encoding, kind = TableEncoding(()), data.kind
+        if len(shape) == 1:
+            kind = "table"
+            encoding = TableEncoding(tuple(Numeric(f"x{index}", 0.0) for index in range(shape[0])))
+        elif data.is_table:
+            kind = "small_image" if max(shape[1:]) <= LARGEST_SMALL_IMAGE else "image"
+        data = dataclasses.replace(data, input_shape=shape, kind=kind, encoding=encoding)
+    return hparams if isinstance(hparams, HParams) and hparams.data is data else HParams(hparams, data)

@@ -17,13 +17,14 @@ from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.distributions import ByKind, declared_hparams
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.lib.source import source_version
+from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.optim.optimization import adam
 from domainbed_fair.optim.replay import Replayer
 
 log = logging.getLogger(__name__)
 
+STEPS_BETWEEN_CHECKS = 20  # each makes the host wait for a GPU
 FEATURIZER_HPARAMS = (
     *("mlp_width", "mlp_depth", "mlp_dropout"),
     *("backbone", "backbone_weights", "resnet18"),
@@ -33,6 +34,7 @@ FEATURIZER_HPARAMS = (
 class FirstStage(nn.Module):
     """A model that an algorithm trains before its classifier, and then leaves frozen."""
 
+    VERSION: ClassVar[int] = 1  # raise it when a change alters the numbers; see docs/versions.md
     HPARAMS: ClassVar[dict[str, Any]] = {
         "pretrain_steps": ByKind(table=1000, small_image=1500, image=30_000),
         "pretrain_batch_size": ByKind(table=128, small_image=32, image=8),
@@ -43,8 +45,9 @@ class FirstStage(nn.Module):
 
     def __init__(self, hparams: HParams) -> None:
         super().__init__()
+        hparams.data.require_real()
         # A stage sees only what names it in the cache, so nothing else can change it.
-        names = [*declared_hparams(type(self)), *FEATURIZER_HPARAMS * self.HAS_FEATURIZER]
+        names = [*declared_hparams(type(self)), *(FEATURIZER_HPARAMS if self.HAS_FEATURIZER else ())]
         self.hparams = HParams({name: hparams[name] for name in names if name in hparams}, hparams.data)
         self.data = hparams.data
         self.batch_size: int = hparams["pretrain_batch_size"]
@@ -75,11 +78,10 @@ class FirstStage(nn.Module):
     def fit(self, train: Rows) -> None:
         """Take the weights from the cache, training them first if need be. No random stream moves."""
         labels = (getattr(train, name).cpu().numpy() for name in self.READS)
-        # The seed leaves the source out, so that an edit which changes no computation changes no result.
+        # The seed leaves the versions out, so that raising one changes no result by itself.
         seed = digest(type(self).__name__, without_paths(self.hparams), train.x_digest(), *labels)
-        key = digest(
-            seed, source_version(type(self)), self.data.num_classes, self.data.bfloat16, train.device.type
-        )
+        versions = PROTOCOL, version_of(type(self))
+        key = digest(seed, versions, self.data.num_classes, self.data.bfloat16, train.device.type)
         entry = cached("first_stages", key, lambda folder: self._build(train, seed, folder))
         self.load_state_dict(safetensors.torch.load_file(entry / "weights.safetensors"))
         self.report = orjson.loads((entry / "report.json").read_bytes())
@@ -108,15 +110,14 @@ class FirstStage(nn.Module):
     def _run(self, train: Rows, checkpoint: Checkpoint) -> None:
         self.start(train)
         name, steps, first = type(self).__name__, self.hparams["pretrain_steps"], 0
-        if state := checkpoint.load():
-            checkpoint.restore(self, state)
+        if (state := checkpoint.load()) and checkpoint.restore(self, state):
             first = state["step"]
             log.info("Resuming %s at step %d", name, first)
         replayer = Replayer(self, train.device, enabled=self.data.cuda_graphs)
         for step in progress(range(first, steps), name):
             replayer.set_learning_rate(self.hparams["pretrain_lr"] * self.learning_rate(step / steps))
             loss = replayer(self.phase(step), lambda step=step: {"loss": self.update(train, step)})["loss"]
-            if step % 20 == 19 or step == steps - 1:
+            if (step + 1) % STEPS_BETWEEN_CHECKS == 0 or step == steps - 1:
                 if not loss.isfinite():
                     raise FloatingPointError(f"the loss of {name} is not finite at step {step}")
                 checkpoint.save_if_due(self, step + 1)

@@ -1,5 +1,6 @@
 """DDG's generator (Zhang et al., 2022): x ≈ G(v(x), φ(x)), with φ a featurizer that stays fixed here."""
 
+import bisect
 import math
 
 import torch
@@ -13,6 +14,8 @@ from domainbed_fair.generators.base import Generator
 from domainbed_fair.optim.optimization import descend
 
 VARIATION_SIZE = 64
+
+RATE_DROPS = (0.6, 0.9)  # shares of the steps, after each of which the learning rate falls to a tenth
 
 
 class Painter(nn.Module):
@@ -56,7 +59,7 @@ class Swapper(Generator):
         return self.painter(variation_from, self.featurizer(semantics_from))
 
     def learning_rate(self, done: float) -> float:
-        return 0.1 ** ((done >= 0.6) + (done >= 0.9))
+        return 0.1 ** bisect.bisect(RATE_DROPS, done)
 
     def start(self, train: Rows) -> None:
         self.featurizer.requires_grad_(False).eval()

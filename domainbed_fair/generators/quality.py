@@ -8,7 +8,7 @@ from torch import Tensor
 from domainbed_fair import losses
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
-from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
+from domainbed_fair.generators.reader import Reader, Reading, balanced_cells, weight_decay
 from domainbed_fair.optim.optimization import adam, descend
 from domainbed_fair.optim.replay import Replayer
 
@@ -21,6 +21,10 @@ CHECKS = {
     "rarest_group_share": "the rarest z' has",
 }
 ROWS_MEASURED = 2000
+PROBE_RATE, MOST_PROBE_STEPS = 2e-3, 3000
+SLACK = 0.05  # how much worse the probe may read a sample than a real input
+LABELS_KEPT = 0.9
+SHARE_OF_IDEAL = 0.8  # of the domains changed, and of an even share for the rarest group
 
 
 def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[str, Any]:
@@ -39,12 +43,12 @@ def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[
     # No sample can be read better than a real input, so most bars follow the probe's own accuracy.
     chance = 1 / data.num_domains
     bars = {
-        "group_read": figures["probe_group_accuracy"] - 0.05,
-        "label_read": figures["probe_label_accuracy"] - 0.05,
-        "label_kept": 0.9,
-        "style_changes_domain": 0.8 * max(figures["probe_domain_accuracy"] - chance, 0),
-        "style_keeps_group": figures["probe_group_accuracy"] - 0.05,
-        "rarest_group_share": 0.8 / int(present.sum()) if draws_groups else 0,
+        "group_read": figures["probe_group_accuracy"] - SLACK,
+        "label_read": figures["probe_label_accuracy"] - SLACK,
+        "label_kept": LABELS_KEPT,
+        "style_changes_domain": SHARE_OF_IDEAL * max(figures["probe_domain_accuracy"] - chance, 0),
+        "style_keeps_group": figures["probe_group_accuracy"] - SLACK,
+        "rarest_group_share": SHARE_OF_IDEAL / int(present.sum()) if draws_groups else 0,
     }
     failed = [name for name, bar in bars.items() if figures[name] < bar]
     details = "; ".join(f"{text} {figures[name]:.1%}" for name, text in CHECKS.items())
@@ -56,8 +60,8 @@ def assess(model: Any, train: Rows, data: DataInfo, draws_groups: bool) -> dict[
 def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
     cells = balanced_cells(train, data)
     probe = Reader(data, 2 * width).to(train.device)
-    optimizer = adam([probe], lr=2e-3, weight_decay=TABLE_WEIGHT_DECAY * data.is_table)
-    steps = min(steps // 2 if data.is_table else steps, 3000)
+    optimizer = adam([probe], lr=PROBE_RATE, weight_decay=weight_decay(data))
+    steps = min(steps // 2 if data.is_table else steps, MOST_PROBE_STEPS)
     replayer = Replayer(probe, train.device, [optimizer], enabled=data.cuda_graphs)
 
     def update() -> dict[str, Tensor]:
@@ -66,7 +70,7 @@ def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
         return {"loss": loss}
 
     for step in range(steps):
-        replayer.set_learning_rate(2e-3 * (1 - step / steps))
+        replayer.set_learning_rate(PROBE_RATE * (1 - step / steps))
         replayer((), update)
     return probe.eval()
 
@@ -75,15 +79,17 @@ def _compare(model: Any, probe: Reader, train: Rows, positions: Tensor) -> dict[
     real = train.take(positions)
     samples, new_z = model(real.x, real.z)
     restyled = model.compose(real.x, real.x, model.style.draw(real.x))
-    seen, sample, style = ([logits.argmax(1) for logits in probe(x)] for x in (real.x, samples, restyled))
+    seen, sample, style = (
+        Reading(*(logits.argmax(1) for logits in probe(x))) for x in (real.x, samples, restyled)
+    )
     return {
-        "group_read": sample[2] == new_z,
-        "label_read": sample[1] == real.y,
-        "label_kept": sample[1] == seen[1],
-        "style_changes_domain": style[0] != seen[0],
-        "style_keeps_group": style[2] == real.z,
+        "group_read": sample.z == new_z,
+        "label_read": sample.y == real.y,
+        "label_kept": sample.y == seen.y,
+        "style_changes_domain": style.domain != seen.domain,
+        "style_keeps_group": style.z == real.z,
         "group_shares": losses.indicator(new_z, probe.sizes[2]),
-        "probe_domain_accuracy": seen[0] == real.domain,
-        "probe_label_accuracy": seen[1] == real.y,
-        "probe_group_accuracy": seen[2] == real.z,
+        "probe_domain_accuracy": seen.domain == real.domain,
+        "probe_label_accuracy": seen.y == real.y,
+        "probe_group_accuracy": seen.z == real.z,
     }

@@ -41,6 +41,10 @@ class Reader(nn.Module):
         return Reading(*self.layers(x).split(self.sizes, 1))
 
 
+def weight_decay(data: DataInfo) -> float:
+    return TABLE_WEIGHT_DECAY if data.is_table else 0.0
+
+
 def balanced_cells(rows: Rows, data: DataInfo) -> Cells:
     """The (domain, class, group) cells. Drawn evenly, none of the three tells another."""
     cells = (rows.domain * data.num_classes + rows.y) * data.num_groups + rows.z

@@ -24,7 +24,7 @@ from domainbed_fair.data.batches import Batch, Rows
 from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators import blocks, quality
 from domainbed_fair.generators.base import Generator
-from domainbed_fair.generators.reader import TABLE_WEIGHT_DECAY, Reader, balanced_cells
+from domainbed_fair.generators.reader import Reader, balanced_cells, weight_decay
 from domainbed_fair.lib.distributions import ByKind
 from domainbed_fair.optim.optimization import descend
 
@@ -35,7 +35,7 @@ class Factor(nn.Module):
     def __init__(self, size: int, num_values: int, anchored: bool) -> None:
         super().__init__()
         self.head, self.anchored = nn.Linear(size, num_values), anchored
-        self.vector_size = size + num_values * anchored
+        self.vector_size = size + num_values if anchored else size
 
     def draw(self, like: Tensor) -> Tensor:
         return torch.randn(len(like), self.head.in_features, device=like.device)
@@ -118,7 +118,7 @@ class StyleTransformation(Generator):
         self.cells = balanced_cells(train, self.data)
         judges = self.reader, self.critics
         self.optimizer = self.adam(*(module for module in self.children() if module not in judges))
-        self.judge_optimizer = self.adam(*judges, weight_decay=TABLE_WEIGHT_DECAY * self.data.is_table)
+        self.judge_optimizer = self.adam(*judges, weight_decay=weight_decay(self.data))
 
     def update(self, train: Rows, step: int) -> Tensor:
         size = self.batch_size

@@ -1,6 +1,5 @@
 """The loader of algorithms, datasets, metrics and launchers: `FILE.py:name` or `package.module:name`."""
 
-import functools
 import importlib
 import inspect
 import sys
@@ -12,7 +11,10 @@ from typing import Any
 from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.hashing import digest
-from domainbed_fair.lib.source import forget_sources
+from domainbed_fair.lib.versions import is_users
+
+_STAMPS: dict[str, tuple[str, int, int]] = {}  # of the users' files that were loaded, by module name
+_FOLDERS: list[str] = []  # that were put on the search path
 
 
 def absolute(spec: str) -> str:
@@ -37,7 +39,7 @@ def load(kind: str, spec: str, wanted: str, accepts: Callable[[Any], bool] = cal
     if place.endswith(".py") and not Path(place).is_file():
         raise refusal(kind, spec, f"there is no file {place}")
     try:
-        module = _run_file(stamp(Path(place))) if place.endswith(".py") else _import(place)
+        module = _run_file(Path(place)) if place.endswith(".py") else _import(place)
     except (Exception, SystemExit) as error:
         raise refusal(kind, spec, f"it could not be loaded: {type(error).__name__}: {error}") from error
     if not hasattr(module, name):
@@ -67,19 +69,47 @@ def _import(name: str) -> types.ModuleType:
     return importlib.import_module(name)
 
 
-@functools.cache
-def _run_file(file_stamp: tuple[str, int, int]) -> types.ModuleType:
-    """Compiled from the source each time: cached bytecode can miss an edit made within the same second."""
-    path = Path(file_stamp[0])
-    module = types.ModuleType(f"plugin_{digest(str(path))[:8]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
+def _run_file(path: Path) -> types.ModuleType:
+    """Compiled from the source: cached bytecode can miss an edit made within the same second."""
+    _forget_outdated(path.parent)
     _search_also(path.parent)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    forget_sources()
-    return module
+    name = f"plugin_{digest(str(path))[:8]}"
+    if name not in _STAMPS:
+        before, _STAMPS[name] = set(sys.modules), stamp(path)
+        module = sys.modules[name] = types.ModuleType(name)
+        vars(module).update(__file__=str(path), __source__=path.read_bytes())
+        try:
+            exec(compile(module.__source__, path, "exec"), vars(module))
+        except BaseException:
+            del _STAMPS[name]
+            raise
+        finally:
+            for imported in set(sys.modules) - before - {name}:
+                file = getattr(sys.modules[imported], "__file__", None)
+                if file and is_users(imported) and Path(file).is_relative_to(path.parent):
+                    _STAMPS[imported] = stamp(Path(file))
+    return sys.modules[name]
+
+
+def _forget_outdated(folder: Path) -> None:
+    """Start afresh if a loaded file has changed, or would be taken for a file of its name in `folder`."""
+
+    def is_current(name: str) -> bool:
+        file = Path(_STAMPS[name][0])
+        namesakes = folder / f"{name}.py", folder / name / "__init__.py"
+        if any(other.exists() and other.resolve() != file for other in namesakes):
+            return False
+        return name in sys.modules and file.exists() and stamp(file) == _STAMPS[name]
+
+    if not all(map(is_current, _STAMPS)):
+        for name in _STAMPS:
+            sys.modules.pop(name, None)
+        _STAMPS.clear()
+        importlib.invalidate_caches()
 
 
 def _search_also(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    """After the installed packages, and before the folders of earlier plug-ins."""
+    if str(folder) in _FOLDERS or str(folder) not in sys.path:
+        _FOLDERS[:] = dict.fromkeys([str(folder), *_FOLDERS])
+        sys.path[:] = [*(entry for entry in sys.path if entry not in _FOLDERS), *_FOLDERS]

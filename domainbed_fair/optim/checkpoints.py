@@ -1,44 +1,26 @@
 """Everything that a training loop needs to go on as if it had never stopped."""
 
 import logging
+import math
+import os
 import random
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from domainbed_fair.lib.files import replacing
 from domainbed_fair.lib.hashing import file_digest
+from domainbed_fair.optim.states import Unsaveable, load_training_state, training_state
 
 log = logging.getLogger(__name__)
 
 SHORTEST_INTERVAL = 0.25  # seconds
 INTERVAL_PER_SAVING_TIME = 100
-
-
-def training_state(model: nn.Module) -> dict[str, Any]:
-    """Weights and buffers, and also the optimisers, numbers and tensors kept in plain attributes."""
-    optimizers, attributes = {}, {}
-    for prefix, module in model.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-                optimizers[prefix, name] = value.state_dict()
-            elif not prefix and name != "training" and not name.startswith("_") and _is_plain(value):
-                attributes[name] = value
-    return {"weights": model.state_dict(), "optimizers": optimizers, "attributes": attributes}
-
-
-def load_training_state(model: nn.Module, state: dict[str, Any]) -> None:
-    for name, buffer in model.named_buffers():  # some of DomainBed's classes start with an empty buffer
-        if name in state["weights"] and buffer.shape != state["weights"][name].shape:
-            buffer.resize_(state["weights"][name].shape)
-    model.load_state_dict(state["weights"])
-    for (prefix, name), stored in state["optimizers"].items():
-        getattr(model.get_submodule(prefix), name).load_state_dict(stored)
-    vars(model).update(state["attributes"])
+FILE_NAME = re.compile(r"checkpoint-\d{9}-[0-9a-f]{32}\.pt")  # no other file is touched
 
 
 class Checkpoint:
@@ -56,15 +38,18 @@ class Checkpoint:
         started = time.monotonic()
         if started < self.due:
             return
-        older = self._files()
-        state = {"model": training_state(model), "step": step, "progress": progress, "rng": self._rng_state()}
-        latest = self.folder / ".checkpoint.pt"
-        with replacing(latest) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
-        latest.replace(self.folder / f"checkpoint-{step:09d}-{file_digest(latest)}.pt")
-        for path in older:
-            if not path.name.startswith(f"checkpoint-{step:09d}"):
-                path.unlink()
+        try:
+            state = {"model": training_state(model), "step": step, "progress": progress}
+        except Unsaveable as error:
+            log.info("If this is interrupted, it will start again: %s, which cannot be saved", error)
+            self.due = math.inf
+            return
+        older, scratch = self._files(), self.folder / f".partial-{os.getpid()}-checkpoint.pt"
+        with scratch.open("wb") as file:
+            torch.save(state | {"rng": self._rng_state(), "device": self.device.type}, file)
+        latest = scratch.replace(self.folder / f"checkpoint-{step:09d}-{file_digest(scratch)}.pt")
+        for path in set(older) - {latest}:
+            path.unlink()
         cost = time.monotonic() - started
         self.due = time.monotonic() + max(SHORTEST_INTERVAL, INTERVAL_PER_SAVING_TIME * cost)
 
@@ -76,21 +61,24 @@ class Checkpoint:
             log.warning("Passing over the damaged checkpoint %s", path.name)
         return None
 
-    def restore(self, model: nn.Module, state: dict[str, Any]) -> None:
-        load_training_state(model, state["model"])
+    def restore(self, model: nn.Module, state: dict[str, Any]) -> bool:
+        """False, with nothing changed, if the model could not go on exactly as it would have."""
+        if state.get("device") != self.device.type or not load_training_state(model, state["model"]):
+            return False
         python_state, numpy_state, torch_state, cuda_state = state["rng"]
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
-        if cuda_state is not None and self.device.type == "cuda":
+        if cuda_state is not None:
             torch.cuda.set_rng_state(cuda_state, self.device)
+        return True
 
     def remove(self) -> None:
-        for path in self.folder.glob("*checkpoint*.pt"):
+        for path in self._files():
             path.unlink()
 
     def _files(self) -> list[Path]:
-        return sorted(self.folder.glob("checkpoint-*.pt"))
+        return sorted(path for path in self.folder.glob("checkpoint-*") if FILE_NAME.fullmatch(path.name))
 
     def _keep_on_host(self, storage: Any, location: str) -> Any:
         """What was on the host stays there; what was on any GPU goes to this job's device."""
@@ -100,11 +88,3 @@ class Checkpoint:
         name, keys, *rest = np.random.get_state()
         cuda_state = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         return random.getstate(), (name, np.asarray(keys).tolist(), *rest), torch.get_rng_state(), cuda_state
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    if type(value) is dict:
-        return all(map(_is_plain, [*value, *value.values()]))
-    return type(value) in (int, float, bool, str, Tensor)

@@ -1,11 +1,12 @@
 """From arguments to jobs. Every mistake in them is found here, before anything runs."""
 
 import dataclasses
+import itertools
 import json
 import math
-import shlex
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,21 @@ from domainbed_fair import algorithms, datasets, hparams_registry
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.data.splits import check_splits, source_counts
-from domainbed_fair.lib import plugins
+from domainbed_fair.lib import escaping, plugins
 from domainbed_fair.lib.distributions import Kind
-from domainbed_fair.lib.errors import UserError, unknown
+from domainbed_fair.lib.errors import UserError, plain, unknown
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs, LaunchOptions
-from domainbed_fair.lib.source import source_version
+from domainbed_fair.lib.versions import PROTOCOL, is_built_in, version_of
 from domainbed_fair.metrics import FAIRNESS_METRICS
 from domainbed_fair.records.job_folders import JobFolder
+from domainbed_fair.records.sweep_plan import Plan
+from domainbed_fair.training import own_metrics
 
 FROZEN_FEATURE_BYTES = 4 * 2048  # of one image, under a ResNet-50
+ACTIVATION_BYTES = 600  # that a ResNet-50 keeps for each value of its batch
+TABLE_JOB_BYTES, IMAGE_JOB_BYTES = 1 << 28, 1 << 29  # before any data
+COPIES = 4  # of a table, while it is encoded
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,11 @@ class Job:
     args: JobArgs
     hparams: dict[str, Any]
     id: str
+    training_id: str  # the id that it would have without the user's metrics
     dataset_name: str
     algorithm_name: str
     algorithm_version: str
+    metric_versions: dict[str, str]  # of the user's metrics, by name
     fingerprint: str
     held_out: tuple[str, ...]
     kind: Kind
@@ -49,8 +57,11 @@ class Job:
     def description(self) -> dict[str, Any]:
         return {
             "id": self.id,
+            "training": self.training_id,
+            "protocol": PROTOCOL,
             "dataset": self.dataset_name,
             "algorithm": self.algorithm_name,
+            "source": _source(self.args.algorithm)[-1] if ":" in self.args.algorithm else None,
             "held_out": self.held_out,
             "hparams_seed": self.args.hparams_seed,
             "trial_seed": self.args.trial_seed,
@@ -59,7 +70,7 @@ class Job:
     @property
     def command(self) -> str:
         flags = dataclasses.replace(self.args, test_envs=self.held_out).as_flags()
-        return shlex.join([sys.executable, "-m", "domainbed_fair.scripts.train", *flags])
+        return escaping.command([sys.executable, "-m", "domainbed_fair.scripts.train", *flags])
 
 
 # Runs the jobs, and gives the failures that it saw, by job id.
@@ -77,30 +88,53 @@ class Pairing:
         self.dataset_class = datasets.dataset_class_for(args)
         self.overrides = hparams_registry.applicable(self.algorithm, self.dataset_class, args.overrides)
         self.kind = self.dataset_class.kind(self.overrides)
-        self.version = source_version(self.algorithm)
+        self.version = version_of(self.algorithm)
+        metric_specs = tuple(dict.fromkeys(map(plugins.absolute, args.metric)))
+        self.metrics = own_metrics.load_metrics(metric_specs)
+        self.metric_versions = {name: version_of(function) for name, function in self.metrics.items()}
+        is_plugin = ":" in args.algorithm and not is_built_in(self.algorithm)
         lengths = (
             self.dataset_class if self.kind == self.dataset_class.KIND else datasets.lengths_for(self.kind)
         )
         unlabeled = args.uda_holdout_fraction
+        if unlabeled is None:
+            unlabeled = UNLABELED_FRACTION if args.adapting else 0
         self.args = dataclasses.replace(
             args,
             dataset=str(Path(args.dataset).resolve())
             if self.dataset_class.IS_FILE
             else self.dataset_class.__name__,
             data_dir=str(Path(args.data_dir).resolve()),
-            algorithm=plugins.absolute(args.algorithm) if ":" in args.algorithm else self.algorithm.__name__,
+            algorithm=plugins.absolute(args.algorithm) if is_plugin else self.algorithm.__name__,
+            metric=metric_specs,
             hparams=json.dumps(self.overrides, sort_keys=True) if self.overrides else None,
             steps=args.steps or lengths.N_STEPS,
             checkpoint_freq=args.checkpoint_freq or lengths.CHECKPOINT_FREQ,
-            uda_holdout_fraction=float(
-                UNLABELED_FRACTION * args.adapting if unlabeled is None else unlabeled
-            ),
+            uda_holdout_fraction=float(unlabeled),
         )
         self._draws: dict[tuple[int, int], tuple[dict[str, Any], str]] = {}
+
+    @property
+    def name(self) -> str:
+        """Of its row in the tables, and of its jobs' folders."""
+        return self.args.algorithm_name or next(self.possible_names())
+
+    def possible_names(self) -> Iterator[str]:
+        """`Name`, `file.Name`, `folder.file.Name` and so on. No plug-in has a built-in's name."""
+        name = self.algorithm.__name__
+        if is_built_in(self.algorithm) or plain(name) not in map(plain, [*algorithms.BUILT_IN, "gdro"]):
+            yield name
+        for part in reversed(_source(self.args.algorithm)):
+            name = re.sub(r"[^\w.-]", "_", f"{part}.{name}")
+            yield name
+        yield from (f"{name}.{number}" for number in itertools.count(2))
 
     def load_data(self) -> None:
         self.samples = self.dataset_class(self.args.data_dir, [], self.overrides).samples
         self.counts = self.samples.cell_counts()
+        for spec, (name, function) in zip(self.args.metric, self.metrics.items(), strict=True):
+            if fault := own_metrics.fault_of(name, function, *self.counts.shape[1:]):
+                raise plugins.refusal("metric", spec, fault)
 
     def check_data(self, test_envs: Sequence[int]) -> None:
         """Raise now what a job that holds these domains out would raise about its rows."""
@@ -118,8 +152,10 @@ class Pairing:
     ) -> Job:
         """In a sweep, the job's folder is named by its id."""
         hparams, settings_digest = self._draw(hparams_seed, trial_seed)
-        job_id = digest(settings_digest, test_envs)[:16]
-        output_dir = f"{sweep_dir}/{self.algorithm.__name__}-{job_id}" if sweep_dir else self.args.output_dir
+        job_id = training_id = digest(settings_digest, test_envs)[:16]
+        if self.metric_versions:
+            job_id = digest(training_id, self.metric_versions)[:16]
+        output_dir = f"{sweep_dir}/{self.name}-{job_id}" if sweep_dir else self.args.output_dir
         own: dict[str, Any] = {
             "test_envs": test_envs,
             "hparams_seed": hparams_seed,
@@ -130,9 +166,11 @@ class Pairing:
             JobArgs(**vars(self.args) | own),
             hparams,
             job_id,
+            training_id,
             self.dataset_class.__name__,
-            self.algorithm.__name__,
+            self.name,
             self.version,
+            self.metric_versions,
             self.samples.fingerprint,
             tuple(self.samples.domains[env] for env in test_envs),
             self.kind,
@@ -140,37 +178,66 @@ class Pairing:
         )
 
     def _memory_needed(self, hparams: dict[str, Any]) -> int:
-        """A table is copied as it is encoded. A ResNet-50 keeps some 600 bytes a value of its batch."""
         if self.samples.is_table:
-            return (1 << 28) + 4 * self.samples.x.nbytes
+            return TABLE_JOB_BYTES + COPIES * self.samples.x.nbytes
         if self.kind == "table":
-            return (1 << 29) + 4 * FROZEN_FEATURE_BYTES * len(self.samples.y)
-        return (1 << 29) + 600 * hparams["batch_size"] * len(self.counts) * math.prod(
-            self.samples.x.shape[1:]
-        )
+            return IMAGE_JOB_BYTES + COPIES * FROZEN_FEATURE_BYTES * len(self.samples.y)
+        batch_values = hparams.get("batch_size", 1) * len(self.counts) * math.prod(self.samples.x.shape[1:])
+        return IMAGE_JOB_BYTES + ACTIVATION_BYTES * batch_values
 
     def _draw(self, hparams_seed: int, trial_seed: int) -> tuple[dict[str, Any], str]:
         if (hparams_seed, trial_seed) not in self._draws:
             seed = seed_from(hparams_seed, trial_seed) if hparams_seed else None
-            hparams, args = (
-                hparams_registry.draw(self.algorithm, self.dataset_class, seed, self.overrides),
-                self.args,
-            )
+            hparams = hparams_registry.draw(self.algorithm, self.dataset_class, seed, self.overrides)
+            args = self.args
             identity = digest(
                 without_paths(hparams),
                 sorted(self.overrides),
-                [self.algorithm.__name__, self.version, self.samples.fingerprint],
-                [
-                    args.task,
-                    args.steps,
-                    args.checkpoint_freq,
-                    args.holdout_fraction,
-                    args.uda_holdout_fraction,
-                ],
+                [PROTOCOL, self.name, self.version, self.samples.fingerprint],
+                [args.task, args.steps, args.checkpoint_freq],
+                [args.holdout_fraction, args.uda_holdout_fraction],
                 [args.seed, hparams_seed, trial_seed],
             )
             self._draws[hparams_seed, trial_seed] = hparams, identity
         return self._draws[hparams_seed, trial_seed]
+
+
+def name_apart(pairings: Sequence[Pairing], earlier: Plan) -> None:
+    """Give each plug-in the shortest name that no other has, in this launch or in the folder's earlier ones.
+
+    A file that was edited, moved or renamed keeps its row.
+    """
+    sources = {job["algorithm"]: job.get("source") for job in earlier.jobs.values()}
+    holders: dict[str, str] = {}  # the spec that has each name
+
+    def is_free(name: str, pairing: Pairing) -> bool:
+        spec = pairing.args.algorithm
+        if plain(name) in holders:
+            return holders[plain(name)] == spec
+        return sources.get(name) in (None, _source(spec)[-1]) or had(name, pairing)
+
+    def had(name: str, pairing: Pairing) -> bool:
+        return earlier.versions.get(name) == pairing.version
+
+    def candidates(pairing: Pairing) -> Iterator[str]:
+        return (name for name in pairing.possible_names() if is_free(name, pairing))
+
+    # Those that come back unchanged choose first, so that the order of the arguments reruns nothing.
+    for pairing in sorted(pairings, key=lambda pairing: pairing.version not in earlier.versions.values()):
+        if ":" in pairing.args.algorithm:
+            near = list(itertools.islice(candidates(pairing), len(pairings) + len(sources)))
+            name = next((name for name in near if had(name, pairing)), near[0])
+            holders[plain(name)] = pairing.args.algorithm
+            if name != pairing.name:
+                pairing.args = dataclasses.replace(pairing.args, algorithm_name=name)
+
+
+def _source(spec: str) -> list[str]:
+    """The folders and the stem of a plug-in's file, or the package that holds it."""
+    place = spec.rpartition(":")[0]
+    if place.endswith(".py"):
+        return list(Path(place).with_suffix("").parts[1:])
+    return [place.partition(".")[0] or "my"]
 
 
 def refuse_unused_hparams(args: JobArgs, pairings: Sequence[Pairing]) -> None:
@@ -188,6 +255,6 @@ def plan_job(args: JobArgs) -> Job:
     pairing.load_data()
     test_envs = tuple(sorted({environment_index(env, pairing.samples.domains) for env in args.test_envs}))
     if reason := pairing.unsupported(test_envs):
-        raise UserError(f"{pairing.algorithm.__name__} {reason}")
+        raise UserError(f"{pairing.name} {reason}")
     pairing.check_data(test_envs)
     return pairing.job(test_envs, args.hparams_seed, args.trial_seed, None)

@@ -15,20 +15,22 @@ import torch
 from domainbed_fair import algorithms, metrics
 from domainbed_fair.data import augment
 from domainbed_fair.data.batches import Batch, Unlabeled
-from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.hashing import seed_from
+from domainbed_fair.lib.hashing import digest, seed_from
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.lib.source import source_version
+from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.optim.replay import Replayer
 from domainbed_fair.records.runs import FORMAT_VERSION, Record
+from domainbed_fair.training import own_metrics
 from domainbed_fair.training.jobs import Job
 from domainbed_fair.training.rows import JobRows
 
 log = logging.getLogger(__name__)
+
+Batches = Iterator[tuple[Batch, Unlabeled | None]]
 
 
 class Training:
@@ -42,88 +44,115 @@ class Training:
             self.args.seed, self.args.test_envs, self.args.hparams_seed, self.args.trial_seed
         )
         self.records: list[Record] = []
-        self.rows = JobRows(job, self.device, self.seed)
-        self.data, self.train, self.sources = self.rows.data, self.rows.train, self.rows.sources
+        self.algorithm_class = algorithms.get_algorithm_class(self.args.algorithm)
+        self.metrics = own_metrics.load_metrics(self.args.metric)
+        metric_versions = {name: version_of(function) for name, function in self.metrics.items()}
+        if (version_of(self.algorithm_class), metric_versions) != (
+            job.algorithm_version,
+            job.metric_versions,
+        ):
+            raise UserError("the algorithm or a metric has changed since this job was planned; launch again")
+        self._start()
 
+    def _start(self) -> None:
+        self.rows = JobRows(self.job, self.device, self.seed)
+        self.data, self.train, self.sources = self.rows.data, self.rows.train, self.rows.sources
         random.seed(self.seed)
         np.random.seed(self.seed)
         torch.manual_seed(self.seed)
-        algorithm = algorithms.get_algorithm_class(self.args.algorithm)
-        if source_version(algorithm) != job.algorithm_version:
-            raise UserError("the algorithm or the data has changed since this job was planned; launch again")
-        hparams = HParams(job.hparams, self.data)
-        self.algorithm = algorithm(self.data.input_shape, self.data.num_classes, len(self.sources), hparams)
+        self.algorithm = self.data.construct(self.algorithm_class, self.job.hparams)
         self.algorithm.to(self.device)
 
     def run(self, checkpoint: Checkpoint | None = None) -> Generator[Record, None, None]:
         """Yield the record of each checkpoint, going on from the saved state if there is one."""
         with devices.cpu_threads(1 if self.data.is_table else torch.get_num_threads()):
             started = time.perf_counter()
+            self._prepare()
+            if self.algorithm.ITERATIVE:
+                yield from self._take_steps(checkpoint)
+            else:
+                step_time = (time.perf_counter() - started) / self.steps
+                self.records = [self._record(self.steps - 1, {}, step_time)]
+                yield from self.records
+
+    def _prepare(self) -> None:
+        with self.data.as_current():
             self.algorithm.prepare(self.train)
-            if not getattr(self.algorithm, "ITERATIVE", True):
-                self.records = [
-                    self._record(self.steps - 1, {}, (time.perf_counter() - started) / self.steps)
-                ]
-                yield from self.records
-                return
-            batches, first = self._batches(), 0
-            if checkpoint and (state := checkpoint.load()):
-                first, self.records = state["step"], state["progress"]
-                for _ in range(first):  # brings any sampler to where it was
-                    next(batches)
-                checkpoint.restore(self.algorithm, state)
-                log.info("Resuming at step %d", first)
-                yield from self.records
-            self.algorithm.train()
-            # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
-            replayed = self.data.cuda_graphs and self.algorithm.REPLAYED and self.data.kind != "image"
-            replayer = Replayer(self.algorithm, self.device, enabled=replayed)
-            terms: dict[str, list[Any]] = collections.defaultdict(list)
-            started, previous = time.perf_counter(), first - 1
-            for step in progress(range(first, self.steps), self.job.algorithm_name):
-                phase = self.algorithm.phase() if replayer.enabled else None
-                for name, value in replayer(phase, self._step, *next(batches)).items():
-                    terms[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
-                if step % (self.args.checkpoint_freq or 1) == 0 or step == self.steps - 1:
-                    means = _means(terms, step)
-                    self.records.append(
-                        self._record(step, means, (time.perf_counter() - started) / (step - previous))
+
+    def _take_steps(self, checkpoint: Checkpoint | None) -> Iterator[Record]:
+        batches, first = self._resume(checkpoint)
+        yield from self.records
+        self.algorithm.train()
+        # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
+        replayed = self.data.cuda_graphs and self.algorithm.REPLAYED and self.data.kind != "image"
+        replayer = Replayer(self.algorithm, self.device, enabled=replayed)
+        terms: dict[str, list[Any]] = collections.defaultdict(list)
+        started, previous = time.perf_counter(), first - 1
+        for step in progress(range(first, self.steps), self.job.algorithm_name):
+            phase = self.algorithm.phase() if replayer.enabled else None
+            batch, unlabeled = next(batches)
+            for name, value in replayer(phase, self._step, batch, unlabeled).items():
+                terms[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+            if step % (self.args.checkpoint_freq or 1) == 0 or step == self.steps - 1:
+                means = _means(terms, step)
+                step_time = (time.perf_counter() - started) / (step - previous)
+                self.records.append(self._record(step, means, step_time))
+                yield self.records[-1]
+                if checkpoint and step < self.steps - 1:
+                    checkpoint.save_if_due(
+                        self.algorithm, step + 1, (self.records, self._sampler_mark(batch))
                     )
-                    if checkpoint and step < self.steps - 1:
-                        checkpoint.save_if_due(self.algorithm, step + 1, self.records)
-                    yield self.records[-1]
-                    terms.clear()
-                    started, previous = time.perf_counter(), step
+                terms.clear()
+                started, previous = time.perf_counter(), step
+
+    def _resume(self, checkpoint: Checkpoint | None) -> tuple[Batches, int]:
+        """The batches to come, and the next step: 0 unless the job can go on exactly as it would have."""
+        batches = self._batches()
+        if not (checkpoint and (state := checkpoint.load())):
+            return batches, 0
+        records, mark = state["progress"]
+        for _ in range(state["step"]):  # brings the sampler to where it was
+            batch = next(batches)[0]
+        if mark == self._sampler_mark(batch) and checkpoint.restore(self.algorithm, state):
+            log.info("Resuming at step %d", state["step"])
+            self.records = records
+            return batches, state["step"]
+        log.info("Starting again, since the saved state would not give the same results")
+        self._start()
+        self._prepare()
+        return self._batches(), 0
+
+    def _sampler_mark(self, batch: Batch) -> str:
+        """Differs on resuming if the steps had a say in the batches, or drew from the batches' stream."""
+        seen = [self.train.generator.get_state()] if self.train.generator else []
+        if self.algorithm.batches.__module__ != algorithms.__name__:  # a built-in's draws nothing ahead
+            seen.append(Batch.of(batch).x)
+        return digest(*(tensor.detach().float().cpu().contiguous().numpy() for tensor in seen))
 
     def evaluate(self) -> dict[str, Any]:
         """Every metric of every split, from one forward pass over each."""
         self.algorithm.eval()
-        values, groups = {}, len(self.rows.samples.groups)
+        record: dict[str, Any] = {}
         for name, rows in self.rows.measured.items():
-            logits = rows.map(self.algorithm.predict).cpu().double()
+            with self.data.as_current():
+                logits = rows.map(self.algorithm.predict).cpu().double()
             if not logits.isfinite().all():
                 raise FloatingPointError("the model's predictions are not finite")
             y, probabilities, z = rows.y.cpu().numpy(), logits.T.softmax(0).T.numpy(), rows.z.cpu().numpy()
-            values[name] = (
-                metrics.count(y, probabilities, z, groups),
-                metrics.from_scores(y, probabilities, z, groups),
-            )
+            values = metrics.measure(y, probabilities, z, len(self.rows.samples.groups))
+            for metric, function in self.metrics.items():
+                values[metric] = own_metrics.measure(function, y, probabilities, z)
+            record |= {f"{name}_{metric}": value for metric, value in values.items()}
         self.algorithm.train()
-        of_counts = metrics.from_counts(np.stack([counts for counts, _ in values.values()]))
-        record: dict[str, Any] = {}
-        for index, (name, (counts, of_scores)) in enumerate(values.items()):
-            for metric in metrics.METRICS:
-                value = float(of_scores[metric] if metric in of_scores else of_counts[metric][index])
-                record[f"{name}_{metric}"] = None if math.isnan(value) else value
-            record[f"{name}_counts"] = counts.tolist()
         return record
 
     def _step(self, batch: Batch, unlabeled: Unlabeled | None) -> Mapping[str, Any]:
         if self.job.hparams.get("data_augmentation") and self.data.photographs:
             batch = batch.with_x(augment.crop_and_flip(batch.x))
-        return self.algorithm.update(batch, unlabeled)
+        with self.data.as_current():
+            return self.algorithm.update(batch, unlabeled)
 
-    def _batches(self) -> Iterator[tuple[Batch, Unlabeled | None]]:
+    def _batches(self) -> Batches:
         batches = self.algorithm.batches(self.train)
         unlabeled = self.rows.unlabeled
         if unlabeled is None:
@@ -133,7 +162,7 @@ class Training:
 
     def _record(self, step: int, terms: Mapping[str, float], step_time: float) -> Record:
         smallest_source = int(self.data.cell_counts.sum((1, 2)).min())
-        progress = {"step": step, "epoch": step * self.job.hparams["batch_size"] / smallest_source}
+        progress = {"step": step, "epoch": step * self.job.hparams.get("batch_size", 0) / smallest_source}
         return {**terms, **self._header, **progress, "step_time": step_time, **self.evaluate()}
 
     @functools.cached_property
@@ -142,7 +171,9 @@ class Training:
         stages = (module for module in self.algorithm.children() if isinstance(module, FirstStage))
         return {
             "format": FORMAT_VERSION,
+            "protocol": PROTOCOL,
             "job": job.id,
+            "training": job.training_id,
             "args": {
                 name: list(value) if isinstance(value, tuple) else value
                 for name, value in vars(self.args).items()
@@ -153,6 +184,8 @@ class Training:
             **self.rows.account,
             "algorithm": job.algorithm_name,
             "algorithm_version": job.algorithm_version,
+            "own_metrics": list(self.metrics),
+            "own_metric_versions": job.metric_versions,
             "fairness": self.algorithm.FAIRNESS,
             "first_stage_failed": [check for stage in stages for check in stage.report.get("failed", [])],
             "device": self.device.type,
