@@ -114,24 +114,25 @@ class _Candidates:
         self.has_counts = bool(counts)
         if self.has_counts:
             by_split = np.concatenate(counts)
-            _, once_each = np.unique([split.env for split in draws[0][1]], return_index=True)
-            together = by_split[:, once_each].sum(1)
-            self._pool_what_no_split_measures(by_split[0], together)
             large = by_split[0].sum((1, 2, 3)) >= LEAST_ROWS
-            self._compare_with_majority(by_split[:, large] if large.any() else together[:, None])
+            if np.isnan(self.scores).all(0).any():
+                _, once_each = np.unique([split.env for split in draws[0][1]], return_index=True)
+                pooled = by_split[:, once_each].sum(1)
+                self._pool_what_no_split_measures(by_split[0], pooled)
+                if not large.any():
+                    by_split, large = pooled[:, None], np.array([True])
+            self._compare_with_majority(by_split[:, large])
 
-    def _pool_what_no_split_measures(self, example: np.ndarray, together: np.ndarray) -> None:
-        if not np.isnan(self.scores).any():
-            return
+    def _pool_what_no_split_measures(self, example: np.ndarray, pooled: np.ndarray) -> None:
         # A model that never errs is undefined only for want of rows.
         possible = measured(example.sum(-1, keepdims=True) * np.eye(example.shape[-1]), self.run.header)
-        for name, values in from_counts(together, LEAST_ROWS, least_in_cell(self.run.header)).items():
-            if np.isnan(possible[name]).all():
-                np.copyto(self.column(name), values, where=np.isnan(self.column(name)))
+        for name, values in from_counts(pooled, LEAST_ROWS, least_in_cell(self.run.header)).items():
+            if np.isnan(possible[name]).all() and np.isnan(self.column(name)).all():
+                self.scores[:, METRIC_INDEX[name]] = values
                 self.pooled.append(name)
 
     def _compare_with_majority(self, counts: np.ndarray) -> None:
-        predicted, labels = counts.sum((1, 2, 3)), counts[0].sum((1, 3))
+        predicted, labels = np.einsum("csglp->cp", counts), counts[0].sum((1, 3))
         shares = labels[:, majority_class(self.run, self.env)] / labels.sum(1)
         self.majority, self.chance = shares.mean(), 1 / labels.shape[1]
         self.margin = CLEARLY * np.sqrt((shares * (1 - shares) / labels.sum(1)).sum()) / len(labels)

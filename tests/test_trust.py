@@ -166,6 +166,8 @@ def test_a_tiny_domain_sets_no_average():
     without = results_of(everywhere(unfair, fair))
     for metric in metrics.METRICS:
         assert results.estimate("ERM", AVERAGE, metric).mean == without.estimate("ERM", AVERAGE, metric).mean
+    oracle = results_grid(Results(results.experiment, "oracle", Criterion()), ["dp", "acc"]).rows[0]
+    assert oracle[-3].marks and not oracle[-2].marks  # the tiny domain's marks stay with it
     assert "(under 20 rows): the validation rows of west and the test rows of west" in notes(results)
 
 

@@ -39,7 +39,7 @@ class Marks:
     def of(self, label: str, column: int | str, shown: Sequence[str]) -> str:
         if label not in self.results.cells:
             return ""
-        envs = self._envs(column)
+        envs = self._envs(label, column)
         found = {mark for env in envs for mark in self._of_cell[label, env]}
         if not any(metric in FAIRNESS_METRICS for metric in shown):
             found.discard(SHAKY)
@@ -55,17 +55,20 @@ class Marks:
 
     def objection(self, label: str, column: int | str, metric: str) -> str | None:
         """The mark that keeps the figure from being the best or second best, if any does."""
-        envs = self._envs(column)
+        envs = self._envs(label, column)
         constant = [env for env in envs if CONSTANT in self._of_cell[label, env]]
         # A domain on which every algorithm gives one answer does not tell them apart.
-        if constant == envs or not all(map(self._all_are_constant, constant)):
+        if constant and (constant == envs or not all(map(self._all_are_constant, constant))):
             return CONSTANT
         if not self._beats_majority(label, envs):
             return NO_GAIN
         return PARTIAL if self._lacks_a_domain(label, envs, metric) else None
 
-    def _envs(self, column: int | str) -> list[int]:
-        return [column] if isinstance(column, int) else self.results.envs
+    def _envs(self, label: str, column: int | str) -> list[int]:
+        """A domain that is too small to measure passes on no marks."""
+        if isinstance(column, int):
+            return [column]
+        return self.results.domains(label, "acc")
 
     def _all_are_constant(self, env: int) -> bool:
         rows = self.results.cells.items()

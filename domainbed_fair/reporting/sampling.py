@@ -7,7 +7,7 @@ import numpy as np
 from domainbed_fair import metrics
 from domainbed_fair.lib.job_args import LEAST_ROWS
 
-RESAMPLES = 400
+RESAMPLES = 256
 PRIOR_ROWS = 0.5  # added to each count, so that a rate of 0 or 1 does not look certain
 
 
