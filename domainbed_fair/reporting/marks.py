@@ -79,7 +79,7 @@ class Marks:
         if not gains:  # there is nothing to judge by, as in DomainBed's records
             return True
         gain, variance = sum(gains, np.zeros(2))
-        return gain > CLEARLY * math.sqrt(variance)
+        return bool(gain > CLEARLY * math.sqrt(variance))
 
     def _lacks_a_domain(self, label: str, envs: Sequence[int], metric: str) -> bool:
         lacking = set(envs).difference(self.results.domains(label, metric))
