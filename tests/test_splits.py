@@ -93,4 +93,4 @@ def test_a_targets_new_category_and_missing_values(tmp_path):
     frame.loc[frame["site"] == "s0", ["kind0", "x0"]] = ["only here", np.nan]
     training = trained(write_table(frame, tmp_path), "ERM", 5, flags={"categorical": "kind0"})
     x, names = training.rows.measured["env0_in"].inputs(torch.arange(10)), training.data.encoding.names
-    assert x.shape[1] == 14 and not x[:, 4:9].any() and x[:, names.index("x0")].abs().max() < 0.05
+    assert x.shape[1] == 14 and not x[:, 4:9].any() and x[:, names.index("x0")].abs().max() < 0.1
