@@ -116,7 +116,7 @@ def test_a_replay_that_differs_in_any_split_is_written_only_with_retrain(unkept,
 def test_other_data_is_refused_whichever_release_wrote_the_records(unkept, tmp_path):
     def as_in_the_first_release(record):
         record["fingerprint"] = "of another kind"
-        record.pop("inputs", None)
+        del record["protocol"]
 
     other = write_table(synthetic.biased_frame(900, domains=3, seed=1), tmp_path)
     command = export(unkept, tmp_path / "model", "--retrain")

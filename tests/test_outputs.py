@@ -55,7 +55,9 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_command_changes_a_byte_of_a_file_that_the_suite_did_not_write(small, sweep, tmp_path, seed):
+def test_no_command_changes_a_byte_of_a_file_that_the_suite_did_not_write(
+    small, sweep, tmp_path, seed, monkeypatch
+):
     rng, model = random.Random(seed), tmp_path / "model"
     succeed(*export(sweep, model))
     unfinished = next(sweep.glob("FEDORA-*"))
@@ -66,6 +68,7 @@ def test_no_command_changes_a_byte_of_a_file_that_the_suite_did_not_write(small,
         path.parent.mkdir(exist_ok=True)
         theirs[path] = rng.choice(CONTENTS).encode()
         path.write_bytes(theirs[path])
+    monkeypatch.setenv("DOMAINBED_FAIR_CACHE", str(rng.choice(folders)))
     (tmp_path / "link").symlink_to(small)
     files = [*theirs, tmp_path / "link"]
     commands = [

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROLES, comparable_records, launch, refusal, run, succeed
 
 from domainbed_fair.records.job_folders import JobFolder
+from domainbed_fair.records.sweep_plan import Plan
 from domainbed_fair.sweeps import machine
 from domainbed_fair.sweeps.slurm import bundles
 
@@ -229,10 +230,12 @@ def test_a_class_written_for_domainbed_and_edits_to_it(table, tmp_path):
         "sweep", "status", "--output_dir", folder
     )
     printed = succeed("collect_results", "--input_dir", folder)
-    assert "\nIRM " in printed and "\nIRM@" in printed
+    assert "algorithms.IRM " in printed and "algorithms.IRM@" in printed
 
     model, flags = tmp_path / "model", ["--input", table, "--output", tmp_path / "scores.csv"]
-    succeed("export", "--input_dir", folder, "--algorithm", "IRM", "--test_env", 0, "--output", model)
+    succeed(
+        "export", "--input_dir", folder, "--algorithm", f"{plugin}:IRM", "--test_env", 0, "--output", model
+    )
     assert "needs its own code" in refusal("predict", "--model", model, *flags)
     assert "4,000 predictions" in succeed("predict", "--model", model, *flags, "--algorithm", f"{plugin}:IRM")
 
@@ -241,7 +244,7 @@ def test_an_edit_during_a_sweep_never_passes_for_the_planned_version(table, tmp_
     (tmp_path / "edits.py").write_text(
         "from pathlib import Path\nfrom domainbed_fair.algorithms import ERM\nclass Edits(ERM):\n"
         "    def build(self, data):\n"
-        "        Path(__file__).write_text(Path(__file__).read_text() + '        1\\n')\n"
+        "        Path(__file__).write_text(Path(__file__).read_text() + '        self.edited = 1\\n')\n"
     )
     outcome = run(
         *launch(table, tmp_path / "out", "--algorithms", f"{tmp_path}/edits.py:Edits", "--workers", 1)
@@ -320,3 +323,22 @@ assert main(["collect_results", "--input_dir", {str(tmp_path)!r}, "--html", page
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).returncode == 0
+
+
+def test_a_launch_replaces_planned_jobs_of_another_protocol_or_other_metrics():
+    def job(name, protocol, training):
+        return {name: {"algorithm": "ERM", "protocol": protocol, "training": training}}
+
+    versions = {"ERM": "1"}
+    first_release = {"a": {"algorithm": "ERM"}}
+    plan = Plan(first_release | job("b", 1, "x") | job("c", 2, "y") | job("d", 2, "z"), versions)
+    plan.add(Plan(job("e", 2, "z"), versions))
+    assert list(plan.jobs) == ["c", "e"]
+
+
+def test_a_sweep_of_all_algorithms_skips_one_whose_extra_is_missing(table, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fairlearn", None)
+    flags = ["--datasets", table, *ROLES, "--n_hparams", 1, "--n_trials", 1, "--single_test_envs"]
+    printed = succeed("sweep", "launch", *flags, "--output_dir", tmp_path, "--command_launcher", "dummy")
+    assert "Skipping Fairlearn on people: it needs" in printed and "--algorithm=Fairlearn" not in printed
+    assert "--algorithm=GradientBoosting" in printed

@@ -194,7 +194,7 @@ def _is_first_releases_data(run: Run, training: Training) -> bool:
     """Its fingerprints were of another kind, so the labels that it counted must vouch for the data."""
     assert run.counts is not None
     samples = training.rows.samples
-    if "inputs" in run.header or not set(samples.domains) <= set(run.environments):
+    if "protocol" in run.header or not set(samples.domains) <= set(run.environments):
         return False
     for name, labels in zip(samples.domains, samples.cell_counts().sum(-1), strict=True):
         env = run.environments.index(name)

@@ -54,10 +54,20 @@ class Plan:
             write_atomically(folder / PLAN, orjson.dumps(plan))
 
     def add(self, launch: "Plan") -> None:
-        """Earlier launches' jobs stay, but not those of an algorithm that has changed since."""
+        """Earlier launches' jobs stay, unless their algorithm or the protocol has changed since.
+
+        A job that is launched again with other metrics of the user's gives way too.
+        """
         changed = {name for name, version in launch.versions.items() if self.versions.get(name) != version}
+        protocols = {job["protocol"] for job in launch.jobs.values()}
+        trainings = {job["training"] for job in launch.jobs.values()}
+        current = {
+            name: job
+            for name, job in self.jobs.items()
+            if job["algorithm"] not in changed and job.get("protocol") in protocols
+        }
         self.jobs = {
-            name: job for name, job in self.jobs.items() if job["algorithm"] not in changed
+            name: job for name, job in current.items() if job["training"] not in trainings
         } | launch.jobs
         self.versions |= launch.versions
         self.skipped += [skip for skip in launch.skipped if skip not in self.skipped]
@@ -72,7 +82,7 @@ class Plan:
 @dataclass
 class Status:
     done: int = 0
-    stale: int = 0  # finished with an earlier version of their algorithm
+    stale: int = 0  # finished with an earlier version of their algorithm or of the protocol
     waiting: int = 0
     running: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)

@@ -45,7 +45,7 @@ def make_parser() -> flags.Parser:
         "--datasets",
         "--dataset",
         nargs="+",
-        help="built-in ones, or your own table (default: the quick start)",
+        help="built-in ones, your own table, or FILE.py:Class (default: the quick start)",
     )
     parser.add_argument(
         "--algorithms", "--algorithm", nargs="+", help="names, or FILE.py:Class (default: all)"
@@ -111,7 +111,7 @@ def launch(args: argparse.Namespace, folder: Path) -> int:
 
 def status(args: argparse.Namespace, folder: Path) -> None:
     found = status_of(folder)
-    stale = f", {found.stale:,} stale (their algorithm has changed since)" if found.stale else ""
+    stale = f", {found.stale:,} stale (a later launch has replaced them)" if found.stale else ""
     print(
         f"{found.done:,} done, {len(found.running):,} running, "
         f"{len(found.failed):,} failed, {found.waiting:,} waiting{stale}"
@@ -128,15 +128,10 @@ def status(args: argparse.Namespace, folder: Path) -> None:
 def delete_incomplete(args: argparse.Namespace, folder: Path) -> int:
     """Flags that are given narrow the jobs, as in DomainBed."""
 
-    def named(name: str, given: list[str] | None) -> bool:
-        return not given or plain(name) in (
-            plain(Path(spec.rpartition(":")[2]).name.split(".")[0]) for spec in given
-        )
-
     def chosen(job: dict) -> bool:
         return (
-            named(job["dataset"], args.datasets)
-            and named(job["algorithm"], args.algorithms)
+            (not args.datasets or plain(job["dataset"]) in map(_dataset_name, args.datasets))
+            and (not args.algorithms or any(_is_algorithm_of(job, spec) for spec in args.algorithms))
             and (args.n_hparams_from or 0) <= job["hparams_seed"] < (args.n_hparams or sys.maxsize)
             and job["trial_seed"] < (args.n_trials or sys.maxsize)
         )
@@ -147,6 +142,18 @@ def delete_incomplete(args: argparse.Namespace, folder: Path) -> int:
         return 1
     print(f"Deleted {delete_jobs(folder, jobs):,}.")
     return 0
+
+
+def _dataset_name(spec: str) -> str:
+    return plain(Path(spec.rpartition(":")[2]).name.split(".")[0])
+
+
+def _is_algorithm_of(job: dict, spec: str) -> bool:
+    """A plug-in's row may be called `Name` or `file.Name`."""
+    place, _, name = spec.rpartition(":")
+    if place and "source" in job:
+        return job["algorithm"].rpartition(".")[2] == name and job["source"] is not None
+    return plain(job["algorithm"]) == plain(name)
 
 
 def pack(args: argparse.Namespace, folder: Path) -> None:

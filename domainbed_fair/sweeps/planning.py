@@ -15,7 +15,7 @@ from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.job_folders import LOG, finished_at
 from domainbed_fair.records.sweep_plan import Plan, describe_job, packed_ids
 from domainbed_fair.reporting.summaries import data_summary
-from domainbed_fair.training.jobs import Job, Launcher, Pairing, refuse_unused_hparams
+from domainbed_fair.training.jobs import Job, Launcher, Pairing, name_apart, refuse_unused_hparams
 
 log = logging.getLogger(__name__)
 
@@ -62,13 +62,14 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
         for dataset in shape.datasets
         for algorithm in shape.algorithms or algorithms.BUILT_IN
     ]
+    name_apart(pairings, Plan.read(folder))
     refuse_unused_hparams(args, pairings)
     plan, jobs, summaries = Plan(), {}, {}
     for pairing in pairings:
         pairing.load_data()
         name = pairing.dataset_class.__name__
         summaries[name, pairing.samples.fingerprint] = data_summary(name, pairing.samples)
-        plan.versions[pairing.algorithm.__name__] = pairing.version
+        plan.versions[pairing.name] = pairing.version
     for summary in summaries.values():
         log.info("%s", summary)
 
@@ -115,7 +116,7 @@ def _held_out_sets(pairing: Pairing, shape: SweepShape, plan: Plan) -> list[tupl
         reasons = [pairing.unsupported(test_envs) for test_envs in sets]
         kept += [test_envs for test_envs, reason in zip(sets, reasons, strict=True) if not reason]
         if reason := next(filter(None, reasons), None):
-            names = {"dataset": pairing.dataset_class.__name__, "algorithm": pairing.algorithm.__name__}
+            names = {"dataset": pairing.dataset_class.__name__, "algorithm": pairing.name}
             plan.skipped.append(names | {"paired": bool(paired), "reason": reason})
             where = f"{names['dataset']} with two held out" if paired else names["dataset"]
             log.info("Skipping %s on %s: it %s", names["algorithm"], where, reason)
