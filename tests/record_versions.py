@@ -6,6 +6,7 @@ commit recorded is held to, so that a version which was never released can be re
 
 import argparse
 import collections
+import functools
 import json
 import os
 import subprocess
@@ -54,6 +55,8 @@ VARIANTS = {
     "FEDORA": {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5},
     "FTCS": {"fair_notion": "equalized_odds"},
 }
+# With its usual epsilon, Adam makes a full step of a gradient that is only rounding, which differs by CPU.
+STEADY_ADAM = functools.partialmethod(torch.optim.Adam.__init__, eps=1e-3)
 ADAPTING = {"task": "domain_adaptation"}
 
 
@@ -97,6 +100,7 @@ def measure(names=algorithms.BUILT_IN):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, DOMAINBED_FAIR_CACHE=f"{folder}/cache"),
         mock.patch.object(base, "Replayer", Watcher),
+        mock.patch.object(torch.optim.Adam, "__init__", STEADY_ADAM),
         devices.cpu_threads(1),
     ):
         data = _write_data(Path(folder))

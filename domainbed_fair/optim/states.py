@@ -136,7 +136,9 @@ def _opened(value: Any, path: str) -> tuple[str, Any, Callable[[Any], object]]:
     if isinstance(value, HParams):
         return kind, dict(value), functools.partial(_refill, value)
     if isinstance(value, types.CellType):
-        return kind, value.cell_contents, functools.partial(setattr, value, "cell_contents")
+        if value == types.CellType():
+            return "empty cell", None, _nothing
+        return kind, [value.cell_contents], lambda contents: setattr(value, "cell_contents", contents[0])
     if type(value) is functools.partial:
         return kind, value.__reduce__()[2], value.__setstate__  # type: ignore[attr-defined]
     if inspect.ismethod(value):

@@ -101,9 +101,7 @@ class Pairing:
             unlabeled = UNLABELED_FRACTION if args.adapting else 0
         self.args = dataclasses.replace(
             args,
-            dataset=str(Path(args.dataset).resolve())
-            if self.dataset_class.IS_FILE
-            else self.dataset_class.__name__,
+            dataset=datasets.spec_for(args),
             data_dir=str(Path(args.data_dir).resolve()),
             algorithm=plugins.absolute(args.algorithm) if is_plugin else self.algorithm.__name__,
             metric=metric_specs,
