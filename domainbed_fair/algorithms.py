@@ -1057,10 +1057,13 @@ class Fairlearn(GradientBoosting):
             return "needs the fairlearn package: pip install 'domainbed_fair[fairlearn]'"
         return "needs two classes" if data.num_classes != 2 else super().unsupported(data)
 
+    def prepare(self, train: Rows) -> None:
+        self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
+        super().prepare(train)
+
     def make_estimator(self) -> Any:
         from fairlearn import reductions
 
-        self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
         constraint = {
             "demographic_parity": reductions.DemographicParity,
             "equal_opportunity": reductions.TruePositiveRateParity,

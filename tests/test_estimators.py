@@ -129,8 +129,9 @@ def test_reweighing_makes_the_label_independent_of_the_group(table):
 def test_a_mixture_gives_each_member_its_share_of_every_group(boosted):
     x, z = boosted.train.map(torch.clone).numpy(), boosted.train.z.numpy()
     for group in 0, 1:
-        shares = np.histogram(estimators._tickets(x[z == group]), 4, (0, 1))[0] / (z == group).sum()
-        assert shares == pytest.approx(0.25, abs=0.05)
+        shares = np.array([0.1, 0.3, 0.6])
+        chosen = estimators._share_out(x[z == group], shares, lottery=group)
+        assert np.bincount(chosen) / len(chosen) == pytest.approx(shares, abs=0.05)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

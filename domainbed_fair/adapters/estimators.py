@@ -18,10 +18,12 @@ from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
+from domainbed_fair.lib.job_args import LEAST_ROWS
 
 LEVELS = 254  # steps from a column's lowest quantile to its highest: with both ends, boosting's 255 bins
 LEAST_PROBABILITY = 1e-12
 WINNING_MARGIN = 1e-4  # of logits
+LOTTERIES = 32
 LOTTERY_TURNS = 50  # how often a row's ticket may go round when one input grows by 1
 
 
@@ -33,13 +35,14 @@ class Scorer:
     shares: np.ndarray
     encoding: TableEncoding
     num_classes: int
+    lottery: int = 0  # the seed by which rows are shared out
 
     def inputs(self, x: np.ndarray) -> Any:
         return _inputs(x, self.encoding, self.members[0])
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         """Rows × classes. A row's logits do not depend on the other rows."""
-        chosen = np.searchsorted(self.shares.cumsum()[:-1], _tickets(x), side="right")
+        chosen = _share_out(x, self.shares, self.lottery)
         logits = np.empty((len(x), self.num_classes))
         with one_thread():
             for index in np.unique(chosen):
@@ -75,6 +78,8 @@ def fit(
             estimator.fit(inputs, y, **extras)
         shares, members = zip(*_members(estimator), strict=True)
         scorer = Scorer(list(members), np.array(shares), encoding, num_classes)
+        if len(members) > 1 and groups is not None:
+            scorer.lottery = _truest_lottery(scorer, x, groups * num_classes + y)
         scorer.logits(x[:1])
     except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
         raise UserError(
@@ -182,13 +187,28 @@ def _members(fitted: Any) -> list[tuple[float, Any]]:
     return [(1.0, fitted)]
 
 
-def _tickets(x: np.ndarray) -> np.ndarray:
-    """A number from 0 to 1 for each row, spread as evenly in every group as a random one.
+def _share_out(x: np.ndarray, shares: np.ndarray, lottery: int) -> np.ndarray:
+    """Each row's member, by a ticket from 0 to 1 that is spread as evenly in every group as a random one.
 
     Unlike a hash, it hardly moves when an input's last digit does, as image features' do between machines.
     """
-    turns = np.random.RandomState(0).uniform(0, LOTTERY_TURNS, x.shape[1])  # NumPy never changes this stream
-    return (x * turns).sum(1) % 1
+    turns = np.random.RandomState(lottery).uniform(
+        0, LOTTERY_TURNS, x.shape[1]
+    )  # a stream that never changes
+    return np.searchsorted(shares.cumsum()[:-1], (x * turns).sum(1) % 1, side="right")
+
+
+def _truest_lottery(scorer: Scorer, x: np.ndarray, cells: np.ndarray) -> int:
+    """The one whose rates in these cells are nearest the mixture's. It matters where many rows are alike."""
+    with one_thread():
+        decisions = np.stack([member.predict(scorer.inputs(x)) for member in scorer.members])
+    expected, sizes = scorer.shares @ decisions, np.bincount(cells).clip(LEAST_ROWS)
+
+    def distance(lottery: int) -> float:
+        drawn = decisions[_share_out(x, scorer.shares, lottery), np.arange(len(x))]
+        return np.abs(np.bincount(cells, drawn - expected) / sizes).max()
+
+    return min(range(LOTTERIES), key=distance)
 
 
 def _inputs(x: np.ndarray, encoding: TableEncoding, estimator: Any) -> Any:

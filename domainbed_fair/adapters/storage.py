@@ -4,6 +4,7 @@ skops builds only the types that it trusts (scikit-learn's estimators, NumPy's a
 functions) and those that it is told to. What a file itself lists is never added to them.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -30,25 +31,36 @@ TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.pr
 PLAIN = [
     "collections.OrderedDict",
     "numpy.dtype",
+    "numpy.mean",
+    "scipy._lib.array_api_compat.numpy._aliases.asarray",
+    "scipy.interpolate._bsplines.BSpline",
     "fairlearn.preprocessing._correlation_remover.CorrelationRemover",
     "sklearn.calibration._CalibratedClassifier",
     "sklearn.calibration._SigmoidCalibration",
     "sklearn.compose._column_transformer.make_column_selector",
     "sklearn.gaussian_process._gpc._BinaryGaussianProcessClassifierLaplace",
+    "sklearn.multiclass._ConstantPredictor",
     "sklearn.utils._bunch.Bunch",
     *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("chi2", "f_classif")),
     *(f"sklearn.gaussian_process.kernels.{name}" for name in ("ConstantKernel", "Product", "RBF", "Sum")),
     *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold")),
 ]
-# What fitting leaves behind and predicting never reads. Some of it has a value for each training row.
-LEFTOVERS = ["_optimizer", "cv_results_", "scorer_", "_sample_weight", "oob_decision_function_"]
+# Their libraries read them from their own formats. They are trusted once the user has named the model's code.
+BOOSTERS = ["lightgbm.basic.Booster", "xgboost.core.Booster"]
+# What fitting leaves behind and predicting never reads. Some of it names a folder, or is by row.
+LEFTOVERS = [
+    *("memory", "_optimizer", "cv_results_", "scorer_", "_curve_scorer"),
+    *("_sample_weight", "oob_decision_function_", "labels_"),
+]
 SCORING_METHODS = ["predict", "predict_proba", "decision_function", "transform"]
 OWN_MODULE = "(plug-in)"  # stands for the user's module, whose name depends on where its file lies
 
 
 def dumps(scorer: Scorer, own_module: str | None) -> bytes:
     members = _trimmed(scorer.members)
-    stored = skops.io.dumps([members, scorer.shares], compression=zipfile.ZIP_DEFLATED, compresslevel=1)
+    stored = skops.io.dumps(
+        [members, scorer.shares, scorer.lottery], compression=zipfile.ZIP_DEFLATED, compresslevel=1
+    )
     return _renamed(stored, own_module, OWN_MODULE)
 
 
@@ -59,14 +71,19 @@ def loads(stored: bytes, data: DataInfo, own_module: str | None = None, unfitted
     own = [value for value in defined if getattr(value, "__module__", None) == own_module]
     own += [part for part, _ in _contents(unfitted)]
     trusted = [*TREES, *PLAIN, *map(_type_name, own)]
+    if unfitted is not None:
+        trusted += BOOSTERS
     if others := sorted(set(skops.io.get_untrusted_types(data=stored)) - set(trusted)):
         raise UserError(f"it holds {', '.join(others)}, which cannot be loaded safely")
-    members, shares = skops.io.loads(stored, trusted)
+    members, shares, lottery = skops.io.loads(stored, trusted)
     for part, width in _contents(members):
         if _type_name(part) in TREES:
             _check_tree(part, width)
-    scorer = Scorer(members, shares, data.encoding, data.num_classes)
-    scorer.logits(np.zeros((1, data.encoding.width)))  # fails if another scikit-learn laid it out otherwise
+    scorer = Scorer(members, shares, data.encoding, data.num_classes, lottery)
+    with contextlib.suppress(ValueError):  # only the made-up row's fault
+        scorer.logits(
+            np.zeros((1, data.encoding.width))
+        )  # fails if another scikit-learn laid it out otherwise
     return scorer
 
 
