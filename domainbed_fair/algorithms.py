@@ -1048,6 +1048,11 @@ class Fairlearn(GradientBoosting):
     HPARAMS = {
         "fair_notion": Option(list(losses.NOTIONS), default="demographic_parity"),
         "parity_bound": LogUniform(0.003, 0.1, default=0.015),  # between a group's rate and that of all rows
+        # It fits a dozen boosters or more, so they are short, and only the bound is searched.
+        "tree_lr": 0.3,
+        "trees": 30,
+        "tree_leaves": 31,
+        "leaf_rows": LEAST_ROWS,
     }
     FAIRNESS: str | None = "dp"
 

@@ -43,15 +43,15 @@ PLAIN = [
     "sklearn.utils._bunch.Bunch",
     *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("chi2", "f_classif")),
     *(f"sklearn.gaussian_process.kernels.{name}" for name in ("ConstantKernel", "Product", "RBF", "Sum")),
+    *(f"sklearn.metrics._classification.{name}_score" for name in ("accuracy", "balanced_accuracy", "f1")),
+    *(f"sklearn.metrics._scorer.{name}" for name in ("_CurveScorer", "_Scorer")),
+    *(f"sklearn.utils._metadata_requests.{name}" for name in ("MetadataRequest", "MethodMetadataRequest")),
     *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold")),
 ]
 # Their libraries read them from their own formats. They are trusted once the user has named the model's code.
 BOOSTERS = ["lightgbm.basic.Booster", "xgboost.core.Booster"]
 # What fitting leaves behind and predicting never reads. Some of it names a folder, or is by row.
-LEFTOVERS = [
-    *("memory", "_optimizer", "cv_results_", "scorer_", "_curve_scorer"),
-    *("_sample_weight", "oob_decision_function_", "labels_"),
-]
+LEFTOVERS = ["memory", "_optimizer", "cv_results_", "scorer_", "_sample_weight", "oob_decision_function_"]
 SCORING_METHODS = ["predict", "predict_proba", "decision_function", "transform"]
 OWN_MODULE = "(plug-in)"  # stands for the user's module, whose name depends on where its file lies
 
