@@ -221,8 +221,7 @@ def _inputs(x: np.ndarray, encoding: TableEncoding, estimator: Any) -> Any:
     if not any(isinstance(part, Pipeline) for part in _parts(estimator)):
         return x
     names = [column.name for column in encoding.numeric]
-    for block, size in zip(encoding.categorical, encoding.block_sizes, strict=True):
-        names += [f"{block.name}={category}" for category in [*block.categories, "(rare)"][:size]]
+    names += [f"{block.name}={category}" for block in encoding.categorical for category in block.categories]
     return pd.DataFrame(x, columns=names, copy=False)
 
 

@@ -165,7 +165,7 @@ def _describe(training: Training) -> dict[str, Any]:
         "format": FORMAT_VERSION,
         **{key: record[key] for key in ("dataset", "algorithm", "classes", "step")},
         "plugin": f"{Path(place).name or 'FILE.py'}:{name}",
-        "groups": list(getattr(training.rows, "public_groups", record["groups"])),
+        "groups": training.rows.public_groups,
         "hparams": {
             key: Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
             for key, value in job.hparams.items()
