@@ -97,7 +97,9 @@ def _adapt(found: Any, spec: str | None) -> type["Algorithm"]:
 
         estimator = estimators.made_by(found, spec or type(found).__name__)
         base, name = _Estimator, type(estimators.final_step(estimator)).__name__  # type: ignore[assignment]
-        members = {"UNFITTED": estimator} | ({} if spec else {"SETTINGS": estimators.settings(estimator)})
+        members = {"UNFITTED": estimator}
+        if not spec:  # with no file to read its version from
+            members |= {"DEFINED_BY": None, "SETTINGS": estimators.settings(estimator)}
     if spec:
         name = spec.rpartition(":")[2]
         members |= {"SPEC": spec, "DEFINED_BY": (_module_of(spec), name)}

@@ -26,6 +26,7 @@ from domainbed_fair.adapters import estimators, storage
 from domainbed_fair.deploy.models import Model, NotStorable
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import JobArgs
+from domainbed_fair.lib.versions import version_of
 from domainbed_fair.readers import synthetic
 from domainbed_fair.training.jobs import plan_job
 from domainbed_fair.training.loop import Training
@@ -236,6 +237,15 @@ def test_only_an_estimator_with_a_search_has_several_draws(mine):
     names = f"{mine}:model", "GradientBoosting", "ERM"
     classes = map(algorithms.get_algorithm_class, names)
     assert [hparams_registry.draws_differ(cls, datasets.Adult, {}) for cls in classes] == [False, True, True]
+
+
+def test_an_estimator_object_is_versioned_by_its_parameters():
+    def version(**options):
+        name = algorithms.name_of(make_pipeline(StandardScaler(), linear_model.Perceptron(**options)))
+        assert name == "Perceptron"
+        return version_of(algorithms.get_algorithm_class(name))
+
+    assert version() == version() != version(alpha=1)
 
 
 def test_importing_the_algorithms_loads_no_scikit_learn():

@@ -1,5 +1,6 @@
 """Classes written for DomainBed, from a small stand-in package with its layout."""
 
+import itertools
 import sys
 
 import pytest
@@ -123,7 +124,7 @@ def test_it_resumes_exactly(table, tmp_path):
     list(whole.run())
     checkpoint = Checkpoint(tmp_path, torch.device("cpu"))
     checkpoint.due = 0
-    next(first.run(checkpoint))
+    list(itertools.islice(first.run(checkpoint), 2))
     list(second.run(checkpoint))
     assert torch.equal(weights(whole.algorithm), weights(second.algorithm))
     assert second.records[0] == first.records[0]  # with its timing, so it was not trained again

@@ -20,8 +20,7 @@ from torch import Tensor, nn
 
 from domainbed_fair import networks
 from domainbed_fair.adapters import reading
-from domainbed_fair.data.data_info import DataInfo, HParams
-from domainbed_fair.data.encoding import Numeric, TableEncoding
+from domainbed_fair.data.data_info import DataInfo, HParams, with_data
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.distributions import Distribution, Kind
 from domainbed_fair.lib.errors import UserError
@@ -46,12 +45,9 @@ class Featurizer(nn.Module):
 
     def __init__(self, ours: HParams, input_shape: Sequence[int], *_: Any, **__: Any) -> None:
         super().__init__()
-        shape, data = tuple(input_shape), ours.data
-        if shape != data.input_shape:
-            if data.kind == "image":
-                raise ValueError("a pretrained backbone takes three channels")
-            data = dataclasses.replace(data, input_shape=shape, encoding=_plain_encoding(shape))
-        self.network, self.activation = networks.Featurizer(shape, HParams(ours, data)), nn.Identity()
+        if ours.data.kind == "image" and tuple(input_shape) != ours.data.input_shape:
+            raise ValueError("a pretrained backbone takes three channels")
+        self.network, self.activation = networks.Featurizer(input_shape, ours), nn.Identity()
         self.n_outputs = self.network.n_outputs
 
     def forward(self, x: Tensor) -> Tensor:
@@ -139,8 +135,7 @@ class Foreign:
     def failure(self, data: DataInfo) -> str | None:
         """Why a few steps on made-up rows of this kind fail, if they do."""
         shape = (8,) if data.is_table else (3, 16, 16)
-        data = dataclasses.replace(data, input_shape=shape, encoding=_plain_encoding(shape), bfloat16=False)
-        given = HParams(TRIAL_HPARAMS, data)
+        given = with_data(HParams(TRIAL_HPARAMS, dataclasses.replace(data, bfloat16=False)), shape)
         y = torch.arange(TRIAL_ROWS) % data.num_classes
         try:
             with own_random_streams(), devices.cpu_threads(1), contextlib.redirect_stdout(io.StringIO()):
@@ -186,11 +181,6 @@ def own_random_streams() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def _plain_encoding(shape: tuple[int, ...]) -> TableEncoding:
-    columns = range(shape[0]) if len(shape) == 1 else ()
-    return TableEncoding(tuple(Numeric(f"x{index}", 0.0) for index in columns))
 
 
 def _sibling(cls: type, name: str) -> ModuleType | None:

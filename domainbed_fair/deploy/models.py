@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from domainbed_fair import algorithms
 from domainbed_fair.adapters.foreign import own_random_streams
 from domainbed_fair.data.batches import Rows
-from domainbed_fair.data.data_info import DataInfo, HParams
+from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.inputs import image_inputs, table_inputs
 from domainbed_fair.data.samples import Column
@@ -32,7 +32,6 @@ from domainbed_fair.training.loop import Training
 
 FORMAT_VERSION = 2
 ESTIMATOR = "estimator"  # the architecture of a scikit-learn classifier that needs none of its user's code
-ROUNDING = {"float32": 1e-3, "bfloat16": 0.1}  # how far logits may move with the size of their batch
 _KEY = "domainbed_fair"
 _ROLES = {"held_out": {"in": "test", "out": "oracle"}, "source": {"in": "train", "out": "validation"}}
 # A job saves at many checkpoints, and builds the untrained classifiers that it compares with only once.
@@ -276,9 +275,11 @@ def _check_predictions(training: Training, loaded: algorithms.Algorithm, splits:
                     "and read only the parameters and buffers that the constructor makes"
                 )
         together = training.train.inputs(torch.arange(len(training.train), device=training.device)[:16])
-        alone = torch.cat([loaded.predict(row) for row in together.split(1)])
-        rounding = ROUNDING["bfloat16" if training.data.bfloat16 else "float32"]
-        if not torch.allclose(alone, loaded.predict(together), rtol=rounding, atol=rounding):
+        half = len(together) // 2
+        among_others = torch.cat([together[:half], together[: len(together) - half]])
+        if not torch.allclose(
+            loaded.predict(among_others)[:half], loaded.predict(together)[:half], atol=1e-6
+        ):
             raise UserError("its prediction for a row depends on the other rows")
 
 
@@ -296,7 +297,7 @@ def _blank(algorithm: type[algorithms.Algorithm], info: Mapping[str, Any], bfloa
         load_pretrained=False,
     )
     with np.errstate(all="ignore"):  # small cells count as empty, and only training divides by them
-        return algorithm(data.input_shape, data.num_classes, data.num_domains, HParams(info["hparams"], data))
+        return data.construct(algorithm, info["hparams"])
 
 
 def _fill(classifier: Any, weights: Mapping[str, Tensor], architecture: str | None) -> None:
@@ -342,11 +343,12 @@ def _refusing(training: Training) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
+def _evaluating(module: algorithms.Algorithm) -> Iterator[None]:
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
-        yield
+        with module.hparams.data.as_current():
+            yield
     finally:
         for part, mode in modes:
             part.training = mode
