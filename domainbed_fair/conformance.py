@@ -26,11 +26,11 @@ from domainbed_fair.training import own_metrics
 from domainbed_fair.training.jobs import Pairing, plan_job
 from domainbed_fair.training.loop import Training
 
-QUICK = {"pretrain_steps": 5, "pretrain_batch_size": 8, "batch_size": 8, "generator_width": 8}
+QUICK = {"pretrain_steps": 5, "pretrain_batch_size": 8, "batch_size": 8, "generator_width": 8, "trees": 2}
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16}
 DRAWS = 3
 STEPS = 4
-ROWS = 480
+ROWS = 200
 ROWS_OF_A_NEW_CATEGORY = 3
 
 
@@ -82,6 +82,8 @@ def check_dataset(dataset: Any, root: str | Path = "data", hparams: dict[str, An
         spec, dataset = dataset, plugins.load_class(dataset, datasets.MultipleDomainDataset, "dataset")
     else:
         spec = plugins.spec_of(dataset) or dataset.__name__
+        found = datasets.dataset_class_for(JobArgs(dataset=spec))
+        _require(found.__module__ == dataset.__module__, f"another dataset is called {spec}; rename yours")
     title, settings = dataset.__name__, dataset.data_settings(hparams or {})
     first, second = (dataset.read(Path(root).resolve(), settings) for _ in range(2))
     _require(isinstance(first, Samples), f"{title}: `read` must return Samples, not {type(first).__name__}")

@@ -1,9 +1,12 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import VARIANTS, first_batch, prepared
 
 from domainbed_fair import algorithms, check_algorithm, hparams_registry
+from domainbed_fair.conformance import check_dataset, check_metric
 from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.data.inputs import tensor_inputs
 from domainbed_fair.generators.base import FirstStage
@@ -59,6 +62,61 @@ class BadDraws(algorithms.ERM):
 def test_faults_are_found(algorithm, complaint):
     with pytest.raises(AssertionError, match=complaint):
         check_algorithm(algorithm)
+
+
+def test_an_estimator_is_checked_as_an_object_or_by_its_spec(tmp_path):
+    from sklearn.linear_model import LogisticRegression
+
+    assert check_algorithm(LogisticRegression()) is None
+    (tmp_path / "unseeded.py").write_text(
+        "import numpy as np\nfrom sklearn.linear_model import LogisticRegression\n"
+        "class Noisy(LogisticRegression):\n    def fit(self, x, y):\n"
+        "        return super().fit(x, np.random.default_rng().permutation(y))\n"
+    )
+    with pytest.raises(AssertionError, match="different weights twice"):
+        check_algorithm(f"{tmp_path}/unseeded.py:Noisy")
+
+
+def test_a_metric_is_checked():
+    assert check_metric(lambda y, probabilities, z: (probabilities[:, 1] - y).std()) is None
+    with pytest.raises(AssertionError, match="one number"):
+        check_metric(lambda y, probabilities, z: "0.5")
+
+
+DATASET = """
+from dataclasses import replace
+import numpy as np
+from domainbed_fair.datasets import MultipleDomainDataset
+from domainbed_fair.readers import synthetic
+
+class Sites(MultipleDomainDataset, register=False):
+    ENVIRONMENTS = ["s0", "s1", "s2", "s3"]
+
+    @classmethod
+    def read(cls, root, settings):
+        rows = cls.from_frame(synthetic.biased_frame(400), **synthetic.TABLE_FLAGS)
+        return {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("returned", "complaint"),
+    [
+        ("rows", None),
+        ("rows.x", "must return Samples"),
+        ("replace(rows, y=np.random.permutation(rows.y))", "two readings"),
+        ("replace(rows, y=rows.y + 1)", "count the classes from 0"),
+        ("replace(rows, z=rows.z[1:])", "for each row"),
+        ("replace(rows, x=rows.x.astype(float))", "float32"),
+        ("replace(rows, groups=('f', 'f'))", "different texts"),
+        ("replace(rows, domains=rows.domains[::-1])", "ENVIRONMENTS"),
+        ("replace(rows, x=rows.x - 1)", "its categories"),
+    ],
+)
+def test_a_dataset_is_checked(returned, complaint, tmp_path):
+    (tmp_path / "sites.py").write_text(DATASET.format(returned))
+    with pytest.raises(AssertionError, match=complaint) if complaint else contextlib.nullcontext():
+        assert check_dataset(f"{tmp_path}/sites.py:Sites") is None
 
 
 def on_meta(value):

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -178,6 +179,17 @@ def test_a_class_without_a_file_is_known_by_its_methods_and_values():
         return versions.version_of(_Local)
 
     assert made(1) == made(1) and len({made(1), made(2), made(1, 2)}) == 3
+
+
+def test_a_notebooks_class_follows_the_constants_of_its_cells(monkeypatch):
+    notebook = types.ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    cell = "from domainbed_fair.algorithms import ERM\ndef weight(): return WEIGHT\nclass _Cell(ERM):\n"
+    exec(cell + "    def objective(self, batch): return weight()", vars(notebook))
+    found = []
+    for notebook.WEIGHT in 1, 2, 1:
+        found.append(versions.current_version_of(notebook._Cell))
+    assert found[0] == found[2] != found[1]
 
 
 def test_an_estimator_is_known_by_its_definition(table, tmp_path):

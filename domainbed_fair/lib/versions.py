@@ -19,11 +19,24 @@ from domainbed_fair.lib.released import TREES
 PROTOCOL = 2  # of the splits, the encoding, the loop and the metrics
 PACKAGE = "domainbed_fair"
 ALGORITHMS_FILE = f"{PACKAGE}.algorithms"  # the one file of the package that users edit
+_KNOWN: dict[int, tuple[Any, str]] = {}  # by id, since not every callable can be hashed
 
 
-@functools.cache
 def version_of(definition: Any) -> str:
     """A number for a class of this package as it was released, and a digest for any other code."""
+    if id(definition) not in _KNOWN:
+        _KNOWN[id(definition)] = definition, _version(definition)
+    return _KNOWN[id(definition)][1]
+
+
+def current_version_of(definition: Any) -> str:
+    """For planning: in a notebook, what a class names may have been defined anew since the last launch."""
+    if getattr(definition, "__module__", None) == "__main__":
+        _KNOWN.pop(id(definition), None)
+    return version_of(definition)
+
+
+def _version(definition: Any) -> str:
     if not is_built_in(definition):
         return _Reading(definition).tree
     stated, tree = stated_version(definition), tree_of(definition)

@@ -20,7 +20,7 @@ from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, plain, unknown
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.job_args import UNLABELED_FRACTION, JobArgs, LaunchOptions
-from domainbed_fair.lib.versions import PROTOCOL, is_built_in, version_of
+from domainbed_fair.lib.versions import PROTOCOL, current_version_of, is_built_in
 from domainbed_fair.metrics import FAIRNESS_METRICS
 from domainbed_fair.records.job_folders import JobFolder
 from domainbed_fair.records.sweep_plan import Plan
@@ -88,10 +88,10 @@ class Pairing:
         self.dataset_class = datasets.dataset_class_for(args)
         self.overrides = hparams_registry.applicable(self.algorithm, self.dataset_class, args.overrides)
         self.kind = self.dataset_class.kind(self.overrides)
-        self.version = version_of(self.algorithm)
+        self.version = current_version_of(self.algorithm)
         metric_specs = tuple(dict.fromkeys(map(plugins.absolute, args.metric)))
         self.metrics = own_metrics.load_metrics(metric_specs)
-        self.metric_versions = {name: version_of(function) for name, function in self.metrics.items()}
+        self.metric_versions = {name: current_version_of(function) for name, function in self.metrics.items()}
         is_plugin = ":" in args.algorithm and not is_built_in(self.algorithm)
         lengths = (
             self.dataset_class if self.kind == self.dataset_class.KIND else datasets.lengths_for(self.kind)
