@@ -108,7 +108,8 @@ def _undeclared_texts(algorithm: AlgorithmClass) -> set[str]:
     own = [parent for parent in algorithm.__mro__ if parent.__module__ != algorithms.__name__]
     if algorithm not in own or any("HPARAMS" in vars(parent) for parent in own):
         return set()
-    return reading.mentions(parent for parent in own if parent not in nn.Module.__mro__)
+    # What the featurizer reads on this kind of data is in the search space already.
+    return reading.mentions(set(own) - set(nn.Module.__mro__), skipped=["Featurizer"])
 
 
 def _shared(kind: Kind, dataset: DatasetClass) -> dict[str, Any]:

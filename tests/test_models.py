@@ -56,6 +56,11 @@ class KeepsItsRows(algorithms.ERM):
         return super().predict(x) + self.rows.mean()
 
 
+class OwnFeaturizer(algorithms.ERM):
+    def make_featurizer(self):
+        return networks.Featurizer(self.hparams.data.input_shape, self.hparams)
+
+
 def temperature(hparams):
     return hparams.get("temperature", 1)
 
@@ -125,3 +130,5 @@ def test_a_plug_in_without_hparams_takes_only_the_keys_that_it_reads(table):
     for name in "ReadsItsOwnKeys", "OtherLoss":
         with pytest.raises(UserError, match="unknown hyperparameter 'vit'"):
             prepared(table, SPEC + name, vit=True)
+    with pytest.raises(UserError, match="unknown hyperparameter 'resnet18'"):
+        prepared(table, SPEC + "OwnFeaturizer", resnet18=True)
