@@ -7,15 +7,17 @@ import tarfile
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
 from helpers import ROLES, first_batch, prepared, refusal, succeed, trained
 from PIL import Image
 
+import domainbed_fair
 from domainbed_fair import datasets
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.readers import faces, nysf, yfcc
+from domainbed_fair.readers import census, faces, nysf, synthetic, yfcc
 from domainbed_fair.records.runs import read_records
 
 
@@ -267,3 +269,67 @@ def test_a_frozen_backbone_makes_a_table(image_table, resnet, tmp_path):
         np.array(counts)[..., 1].sum() for name, counts in record.items() if name.endswith("_counts")
     )
     assert sum(line.startswith("1,") for line in (tmp_path / "out.csv").read_text().splitlines()) == positives
+
+
+def test_a_published_file_saved_another_way_gives_the_same_rows(data_dir, tmp_path):
+    shutil.copytree(data_dir / "ACS", tmp_path / "ACS", copy_function=shutil.copyfile)
+    (tmp_path / "ACS").chmod(0o755)
+    people = pd.read_csv(data_dir / "ACS" / "tx2019.csv", na_values="N")
+    people.to_csv(tmp_path / "ACS" / "tx2019.csv", sep=";", decimal=",", encoding="utf-16")
+    assert load("ACSExcerpts", tmp_path).fingerprint == load("ACSExcerpts", data_dir).fingerprint
+    people.assign(PUMA="Oct-25").to_csv(tmp_path / "ACS" / "tx2019.csv")
+    with pytest.raises(UserError, match="'OCT-25'"):
+        census.read_acs(tmp_path / "ACS")
+
+
+def test_two_class_folders_need_a_positive_one_and_hidden_folders_are_none(tmp_path):
+    for n in range(24):
+        for name in ["cat", "dog"][n % 2], ".ipynb_checkpoints":
+            (tmp_path / f"d{n % 3}" / name).mkdir(parents=True, exist_ok=True)
+            (tmp_path / f"d{n % 3}" / name / f"{n}.jpg").write_bytes(jpeg())
+    groups = {f"{n}.jpg": ["a", "b", n // 12] for n in range(24)}
+    (tmp_path / "data.json").write_text(json.dumps(groups), "utf-8-sig")
+    describe = "describe", "--dataset", tmp_path, "--no_shifts", "--hparams", {"image_size": 16}
+    assert "--label 'class=cat'" in refusal(*describe)
+    assert "dog (12), cat (12); the positive class is 'cat'" in succeed(*describe, "--label", "class=cat")
+
+
+OWN_DATASET = """
+from domainbed_fair.datasets import MultipleDomainDataset
+from domainbed_fair.readers.synthetic import biased_frame
+
+
+class Clinics(MultipleDomainDataset):
+    ENVIRONMENTS = ["s2", "s0", "s1"]
+
+    @classmethod
+    def read(cls, root, settings):
+        return cls.from_frame(biased_frame(600, domains=3), label="label", sensitive="group", domain="site")
+
+
+class Nameless(Clinics):
+    ENVIRONMENTS = []
+
+
+class Misnamed(Clinics):
+    ENVIRONMENTS = ["a", "b"]
+"""
+
+
+def test_a_dataset_of_ones_own(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_DATASET)
+    spec, shape = f"{tmp_path / 'mine.py'}:", {"n_hparams": 1, "n_trials": 1, "single_test_envs": True}
+    results = domainbed_fair.sweep(f"{spec}Clinics", "ERM", output_dir=tmp_path / "runs", steps=3, **shape)
+    assert set(results["dataset"]) == {"Clinics"} and list(results["test_env"].unique())[:3] == [
+        "s2",
+        "s0",
+        "s1",
+    ]
+    model = domainbed_fair.export(tmp_path / "runs", "ERM", tmp_path / "model", all_domains=True)
+    assert len(model.predict(synthetic.biased_frame(5))) == 5
+    for name, cause in (
+        ("Nameless", "ENVIRONMENTS"),
+        ("Misnamed", "not a, b"),
+        ("biased_frame", "not a subclass"),
+    ):
+        assert cause in refusal("describe", "--dataset", spec + name)
