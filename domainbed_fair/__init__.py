@@ -7,12 +7,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from domainbed_fair.api import check_algorithm, export, from_dataframe, load_model, results, sweep, train
+    from domainbed_fair.api import (
+        check_algorithm,
+        check_dataset,
+        check_metric,
+        export,
+        from_dataframe,
+        load_model,
+        results,
+        sweep,
+        train,
+    )
     from domainbed_fair.lib.errors import UserError
 
 __all__ = [
     "UserError",
     "check_algorithm",
+    "check_dataset",
+    "check_metric",
     "export",
     "from_dataframe",
     "load_model",

@@ -28,7 +28,6 @@ from domainbed_fair.records.runs import read_records
 from domainbed_fair.reporting.results import CSV_COLUMNS, collect, csv_rows
 
 if TYPE_CHECKING:
-    from domainbed_fair.algorithms import Algorithm
     from domainbed_fair.deploy.prediction import Predictor
 
 __all__ = ["UserError"]
@@ -151,11 +150,25 @@ def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
     return Predictor.load(path, algorithm)
 
 
-def check_algorithm(algorithm: "type[Algorithm]", hparams: dict[str, Any] | None = None) -> None:
+def check_algorithm(algorithm: Any, hparams: dict[str, Any] | None = None) -> None:
     """Run the checks that every built-in passes. Raises AssertionError with the first that fails."""
     from domainbed_fair import conformance
 
     conformance.check_algorithm(algorithm, hparams)
+
+
+def check_dataset(dataset: Any, root: str | Path = "data", hparams: dict[str, Any] | None = None) -> None:
+    """Read a dataset class twice, check its rows and train on them. Raises AssertionError."""
+    from domainbed_fair import conformance
+
+    conformance.check_dataset(dataset, root, hparams)
+
+
+def check_metric(function: Any) -> None:
+    """Check a `function(y, probabilities, z)` as a sweep does. Raises AssertionError."""
+    from domainbed_fair import conformance
+
+    conformance.check_metric(function)
 
 
 def _given(

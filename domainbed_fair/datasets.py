@@ -89,7 +89,6 @@ class MultipleDomainDataset:
     CHECKPOINT_FREQ: ClassVar[int] = 100
     KIND: ClassVar[Kind] = "table"
     PHOTOGRAPHS: ClassVar[bool] = False
-    IS_FILE: ClassVar[bool] = False
     HPARAMS: ClassVar[dict[str, Any]] = {}  # this dataset's defaults for algorithms' hyperparameters
     DATA_HPARAMS: ClassVar[dict[str, Any]] = {
         "quantile_bins": 16,  # of each numeric column; 0 standardises it instead
@@ -329,5 +328,5 @@ def _user_dataset(args: DataArgs, file_stamp: object) -> type[MultipleDomainData
         return tables.with_images(rows, path if path.is_dir() else path.parent, settings["image_size"])
 
     parent = MultipleDomainDataset if rows.is_table else ImageDataset
-    members = {"ENVIRONMENTS": list(rows.domains), "read": classmethod(read), "IS_FILE": True}
+    members = {"ENVIRONMENTS": list(rows.domains), "read": classmethod(read)}
     return type(path.name.split(".")[0] or path.name, (parent,), members, register=False)

@@ -29,7 +29,7 @@ class FlaggedTable:
         self.caveats: list[str] = []
         self._declare_columns()
         self._take_roles()
-        self._drop_unusable_rows()
+        self._drop_unusable_rows(all_domains_named=bool(domain_order))
         self.label = with_positive_last(self.label, table[self.label.column])
         self.domains = self.read(self.homes)
         if domain_order:
@@ -109,7 +109,7 @@ class FlaggedTable:
                 f"'{role.column}'; if it means missing, give --na_values '{role.column}=NA'"
             )
 
-    def _drop_unusable_rows(self) -> None:
+    def _drop_unusable_rows(self, all_domains_named: bool) -> None:
         classes, groups, domains = self.read([self.label]), self.read(self.sensitive), self.read(self.homes)
         kept = np.ones(len(self.table), bool)
         for what, found in ("label", classes), ("group", groups), ("domain", domains):
@@ -119,7 +119,7 @@ class FlaggedTable:
         _require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
         sizes = domains.counts(kept)
         too_small = (sizes > 0) & (sizes < LEAST_ROWS)
-        if too_small.any() and (sizes >= LEAST_ROWS).sum() >= 2:
+        if too_small.any() and (sizes >= LEAST_ROWS).sum() >= 2 and not all_domains_named:
             names = ", ".join(map(repr, itertools.compress(domains.names, too_small)))
             self.caveats.append(
                 f"dropped the {sizes[too_small].sum():,} rows of {names}: a domain with fewer than "

@@ -20,6 +20,8 @@ def read_published(
     table = read_table(path, [*codes, *numbers])
     if absent := [name for name in (*numbers, *codes) if not table.has(name)]:
         raise UserError(f"{path} lacks the columns {', '.join(absent)}")
+    if not len(table):
+        raise UserError(f"{path} has no rows")
     columns = {name: table[name].without(na_values) for name in numbers}
     every_row = np.arange(len(table))
     decimal = Evidence(columns, every_row, np.zeros_like(every_row)).decimal_mark(numbers, table.delimiter)

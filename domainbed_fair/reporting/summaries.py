@@ -1,5 +1,6 @@
 """What a person is told about the data, a checkpoint, and new rows."""
 
+import statistics
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -41,15 +42,11 @@ def checkpoint_line(record: Record) -> str:
         ("validation", [f"env{env}_out" for env in sources]),
         *((f"test ({names[env]})", [f"env{env}_in"]) for env in held_out),
     ]:
-        shown = {
-            metric: [record[f"{split}_{metric}"] for split in splits]
-            for metric in ("acc", record["fairness"] or "dp")
-        }
         figures = (
-            f"{METRICS[metric].title} {'n/a' if None in values else format(sum(values) / len(values), '.3f')}"
-            for metric, values in shown.items()
+            f"{'acc' if metric == 'acc' else METRICS[metric].title} {_mean(record, splits, metric)}"
+            for metric in ("acc", record["fairness"] or "dp")
         )
-        parts.append(f"{title}: {', '.join(figures).replace('accuracy', 'acc', 1)}")
+        parts.append(f"{title}: {', '.join(figures)}")
     return " | ".join(parts)
 
 
@@ -62,6 +59,11 @@ def domains_grid(by_domain: Mapping[str, Mapping[str, float | None]]) -> Grid:
     for name, figures in by_domain.items():
         grid.rows.append([Cell.of(name), *(Cell.of(figure(value)) for value in figures.values())])
     return grid
+
+
+def _mean(record: Record, splits: Sequence[str], metric: str) -> str:
+    defined = [value for split in splits if (value := record[f"{split}_{metric}"]) is not None]
+    return f"{statistics.fmean(defined):.3f}" if defined else "n/a"
 
 
 def _counted(names: Sequence[str], counts: Iterable[int]) -> str:
