@@ -77,6 +77,11 @@ def test_a_sweep_killed_at_random_moments_ends_with_the_same_records(table, tmp_
         tmp_path / "killed"
     )
     assert comparable_records(tmp_path / "killed") == comparable_records(tmp_path / "whole")
+    killed, whole = (
+        {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.safetensors")}
+        for folder in (tmp_path / "killed", tmp_path / "whole")
+    )
+    assert killed == whole != {}
     assert not list(tmp_path.rglob("*checkpoint*")) and not list(tmp_path.rglob(".partial*"))
 
 

@@ -1,13 +1,15 @@
 """The exported model is the selected one, or nothing is written."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from helpers import ROLES, launch, refusal, run, succeed, write_table
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import domainbed_fair
 from domainbed_fair.model_selection import worth_keeping
@@ -161,3 +163,23 @@ def test_a_held_out_domain_is_checked_once_for_all_algorithms(small, tmp_path, m
     monkeypatch.setattr(Pairing, "check_data", lambda _, envs: checked.append(list(envs)))
     succeed(*launch(small, tmp_path, "--algorithms", "ERM", "IRM", "CORAL", "--command_launcher", "dummy"))
     assert checked == [[0], [1], [2]]
+
+
+def test_a_frozen_backbone_is_added_by_export_if_it_is_still_the_same(image_table, tmp_path):
+    weights, folder = tmp_path / "weights.safetensors", tmp_path / "out"
+    save_file(timm.create_model("test_resnet").state_dict(), weights)
+    hparams = {"backbone": "test_resnet", "image_size": 32, "freeze_backbone": True}
+    hparams["backbone_weights"] = str(weights)
+    succeed(*launch(image_table, folder, *SHAPE, "--image", "image", "--steps", 3, "--hparams", hparams))
+    assert {name.partition(".")[0] for name in load_file(next(folder.glob("*/model*")))} == {"classifier"}
+    succeed(*export(folder, tmp_path / "kept"))
+    succeed(*export(folder, tmp_path / "again", "--retrain"))
+    assert same_weights(tmp_path / "kept", tmp_path / "again")
+    succeed("sweep", "pack", "--output_dir", folder)
+    for shared in (
+        lzma.decompress((folder / "packed.jsonl.xz").read_bytes()),
+        (tmp_path / "kept").read_bytes(),
+    ):
+        assert weights.name.encode() in shared and tmp_path.name.encode() not in shared
+    save_file(timm.create_model("test_resnet").state_dict(), weights)
+    assert "has changed" in refusal(*export(folder, tmp_path / "kept"))

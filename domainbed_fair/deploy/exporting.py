@@ -186,8 +186,8 @@ def _matches(record: Record, choice: Selected) -> bool:
     )
     if not same_decisions:
         return False
-    aurocs = np.array([record[f"env{choice.env}_in_auroc"], choice.value("auroc")], float)
-    return bool(np.isclose(*aurocs, rtol=0, atol=SCORE_TOLERANCE, equal_nan=True))
+    replayed, recorded = np.array([record[f"env{choice.env}_in_auroc"], choice.value("auroc")], float)
+    return bool(np.isclose(replayed, recorded, rtol=0, atol=SCORE_TOLERANCE, equal_nan=True))
 
 
 def _is_first_releases_data(run: Run, training: Training) -> bool:
