@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
-import mimetypes
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,44 +25,20 @@ from domainbed_fair.readers import embedding
 from domainbed_fair.records.finding import Sweep, inputs_of, named_files, places_of
 from domainbed_fair.records.job_folders import LAST_MODEL, JobFolder
 from domainbed_fair.records.runs import IN, OUT, Record, Run
+from domainbed_fair.reporting import marks
 from domainbed_fair.reporting.experiments import Experiment
 from domainbed_fair.reporting.results import find_row
 from domainbed_fair.reporting.summaries import checkpoint_line
-from domainbed_fair.reporting.tables import MARKS
 from domainbed_fair.training.jobs import Job, plan_job
 from domainbed_fair.training.loop import Training
 from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
 
 log = logging.getLogger(__name__)
 
-OTHER_FORMATS = (
-    *(
-        ".onnx",
-        ".ort",
-        ".pt",
-        ".pth",
-        ".pt2",
-        ".ckpt",
-        ".torchscript",
-        ".pkl",
-        ".pickle",
-        ".joblib",
-        ".skops",
-    ),
-    *(
-        ".h5",
-        ".keras",
-        ".pb",
-        ".tflite",
-        ".mlmodel",
-        ".pmml",
-        ".gguf",
-        ".npz",
-        ".npy",
-        ".parquet",
-        ".gz",
-        ".xz",
-    ),
+OTHER_FORMATS = re.compile(
+    r"\.(onnx|ort|pth?|pt2|ckpt|torchscript|pkl|pickle|joblib|skops|h5|hdf5|keras|pb|tflite|mlmodel|pmml|gguf"
+    r"|ubj|np[yz]|json|xml|ya?ml|txt|[ct]sv|parquet|xlsx|html|py|zip|tar|gz|xz)",
+    re.IGNORECASE,
 )
 SCORE_TOLERANCE = 1e-3  # of AUROC: other hardware may round otherwise, and still decide every row alike
 PARTS = {"in": IN, "out": OUT}
@@ -93,7 +69,7 @@ def export_model(args: ExportArgs) -> None:
     output, sweep = Path(args.output), experiment.sweep
     moved = named_files({"dataset": args.table, "algorithm": args.plugin}, {})
     outputs.check(output, outputs.MODEL, [*moved, *inputs_of([sweep])])
-    if output.suffix.lower() in (*OTHER_FORMATS, *mimetypes.types_map.keys() - {".bin"}):
+    if OTHER_FORMATS.fullmatch(output.suffix):
         raise UserError(f"a model is written as safetensors, not as {output.suffix}; name it .safetensors")
     choice = _choose(experiment, label, args)
     run = choice.run
@@ -103,13 +79,14 @@ def export_model(args: ExportArgs) -> None:
         run.args["trial_seed"],
         choice.step,
     )
-    for mark, applies in {
-        "!": choice.constant,
-        "~": choice.by_balanced_accuracy,
-        "?": choice.unmeasured,
-    }.items():
-        if applies:
-            log.warning("Note: %s.", MARKS[mark])
+    doubts = {
+        marks.CONSTANT: choice.constant,
+        marks.BALANCED: choice.by_balanced_accuracy,
+        marks.UNMEASURED: choice.unmeasured,
+        marks.POOLED: choice.pooled,
+    }
+    for mark in (mark for mark, applies in doubts.items() if applies):
+        log.warning("Note: %s.", marks.MARKS[mark])
     if not (args.all_domains or args.retrain) and (kept := _kept_model(choice, args.samples)):
         if args.table:  # it is not needed, but whoever names it takes it for the model's data
             _training_of(run, sweep, args)
