@@ -367,9 +367,9 @@ def test_fcr_weighs_differently_from_fixmatch(table):
 
 def test_adaptation_rows_are_never_tested_on_and_carry_no_label(table):
     adapting, generalizing = prepared(table, "FCR", flags=ADAPTING), prepared(table, "FCR")
-    target = adapting.splits[0]
+    target = adapting.rows.splits[0]
     assert len(target.unlabeled) == 400 and not set(target.unlabeled) & {*target.inside, *target.outside}
-    assert not adapting.unlabeled.y.any() and not hasattr(next(adapting._batches())[1], "y")
+    assert not adapting.rows.unlabeled.y.any() and not hasattr(next(adapting._batches())[1], "y")
     assert next(generalizing._batches())[1] is None
 
 
