@@ -31,6 +31,7 @@ from domainbed_fair.training.loop import Training
 GOLDEN = Path(__file__).with_name("golden.json")
 RELATIVE, ABSOLUTE = 1e-3, 1e-4  # how far a number may move
 STEPS = 4
+SMALL_BUFFER = 30  # values
 QUICK = {  # small, and with every phase reached within the steps
     "batch_size": 8,
     "mlp_width": 16,
@@ -48,6 +49,18 @@ QUICK = {  # small, and with every phase reached within the steps
     "ftcs_alpha": 0.1,
     "confidence": 0.5,
     "trees": 2,
+}
+ON_TABLES = {  # so that every term shows in a few steps; on images these would magnify rounding
+    "lr": 0.02,
+    "weight_decay": 0.1,
+    "groupdro_eta": 1.0,
+    "mmd_gamma": 100.0,
+    "fatdm_alpha": 100.0,
+    "farcon_beta": 10.0,
+    "fair_dual_lr": 1.0,
+    "parity_margin": 0.14,
+    "parity_pooling": 1e-4,
+    "weight_averaging": 0.4,
 }
 VARIANTS = {
     "DANN": {"grad_penalty": 1},
@@ -126,6 +139,8 @@ def complaints(recorded, measured):
         elif moved and new["version"] == old["version"]:
             remedy = "PROTOCOL in lib/versions.py" if name == "protocol" else "its VERSION, or a parent's"
             lines.append(f"{name}: its numbers have changed ({moved[0]}); raise {remedy}")
+            if name == "protocol":  # which explains all the others
+                break
     return lines
 
 
@@ -186,10 +201,11 @@ def _write_data(folder):
 
 def _trained(name, flags, hparams):
     """None where the algorithm does not take this data."""
-    flags = synthetic.TABLE_FLAGS | flags | {"algorithm": name, "steps": STEPS, "device": "cpu"}
+    flags = synthetic.TABLE_FLAGS | {"algorithm": name, "steps": STEPS, "device": "cpu"} | flags
     pairing = Pairing(JobArgs.of(flags))
     known = hparams_registry.search_space(pairing.algorithm, pairing.dataset_class, QUICK)
-    quick = {key: value for key, value in QUICK.items() if key in known}
+    wanted = QUICK if "image" in flags else QUICK | ON_TABLES
+    quick = {key: value for key, value in wanted.items() if key in known}
     pairing = Pairing(JobArgs.of(flags | {"hparams": quick | hparams}))
     pairing.load_data()
     if pairing.unsupported([0]):
@@ -207,6 +223,8 @@ def _algorithm_numbers(name, data):
         cases |= {f"{kind} variant": (flags, VARIANTS[name]) for kind, flags in data.items()}
     if issubclass(algorithms.get_algorithm_class(name), algorithms.LAFTR):
         cases["table adapting"] = data["table"] | ADAPTING, {}
+    if name == "FEDORAPlus":  # it corrects nothing until its decisions are unfair
+        cases["table longer"] = data["table"] | {"steps": 20}, {}
     numbers = {}
     for case, (flags, hparams) in cases.items():
         if training := _trained(name, flags, hparams):
@@ -215,6 +233,9 @@ def _algorithm_numbers(name, data):
                     numbers[f"{case} {term}"] = [record[term] for record in training.records]
             logits = training.train.map(training.algorithm.eval().predict, torch.arange(4))
             numbers[f"{case} scores"] = logits.softmax(1)[:, 1].tolist()
+            for buffer, values in training.algorithm.named_buffers():  # such as multipliers
+                if case.startswith("table") and 0 < values.numel() <= SMALL_BUFFER:
+                    numbers[f"{case} {buffer}"] = [values.flatten().cumsum(0).sum().item()]
     return numbers
 
 

@@ -85,10 +85,10 @@ class HParams(dict[str, Any]):
     def copy(self) -> "HParams":
         return HParams(self, self.data)
 
-    def __or__(self, other: Any) -> "HParams":
+    def __or__(self, other: Any) -> Any:
         return HParams({**self, **other}, self.data)
 
-    def __ror__(self, other: Any) -> "HParams":
+    def __ror__(self, other: Any) -> Any:
         return HParams({**other, **self}, self.data)
 
 

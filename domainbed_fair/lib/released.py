@@ -22,7 +22,7 @@ TREES = {
     "FEDORA_NoFair": "1174f6de2792",
     "FEDORA_NoT": "1402f51fc754",
     "FTCS": "7100941ed6a2",
-    "Fairlearn": "9a1ee3f151fd",
+    "Fairlearn": "467209892eb0",
     "FarconVAE": "f45ba87c060d",
     "GradientBoosting": "fcae828f2775",
     "GroupDRO": "774bbdcb394d",

@@ -76,7 +76,7 @@ def shape(node: Any) -> Any:
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
-        pieces = []
+        pieces: list[Any] = []
         for is_text, run in itertools.groupby(node.values, lambda value: isinstance(value, ast.Constant)):
             parts = list(run)
             pieces += ["".join(vars(part)["value"] for part in parts)] if is_text else shape(parts)
@@ -94,7 +94,8 @@ def names_read(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[C
         if chain[0] not in local:
             yield chain
         return
-    inner, body = local, []
+    inner = local
+    body: list[Any] = []
     if isinstance(node, _FUNCTIONS):
         body = node.body if isinstance(node.body, list) else [node.body]
         inner |= {part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)}
