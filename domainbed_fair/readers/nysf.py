@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import pandas as pd
-
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.readers.locations import require
@@ -23,19 +21,17 @@ FLAGS = [
     *("ac_incid", "ac_time", "ac_stsnd", "frisked"),
 ]
 CODES = ["sex", "inout", "haircolr", "eyecolor", "build", "trhsloc", "typeofid", "race"]
-NUMBERS = ["age", "weight", "ht_feet", "ht_inch", "pct"]
+NUMBERS = ["age", "weight", "timestop", "ht_feet", "ht_inch", "pct"]
 # July to September 2014 is written with 1 and a blank.
 FLAG_SPELLINGS = {"1": "Y", "YES": "Y", "TRUE": "Y", "": "N", "0": "N", "NO": "N", "FALSE": "N"}
 
 
 def read_nysf(folder: Path, year: int, dataset: str) -> Samples:
     path = require(folder, f"sqf-{year}-csv.zip", dataset, f"sqf-{year}.csv", f"{year}.csv")
-    stops = read_published(path, NUMBERS, [*FLAGS, *CODES, "timestop"], na_values=["**"])
+    stops = read_published(path, NUMBERS, FLAGS + CODES, na_values=["**"], clocks=["timestop"])
     stops[FLAGS] = stops[FLAGS].replace(FLAG_SPELLINGS)
     stops["haircolr"] = stops["haircolr"].replace("RA", "RD")
     stops["eyecolor"] = stops["eyecolor"].replace({"MC": "MA", "P": "PK"})
-    clock = stops["timestop"].str.replace(r"^(\d+):(\d\d)(:\d\d)?$", r"\1\2", regex=True)
-    stops["timestop"] = pd.to_numeric(clock, errors="coerce")
     stops["height"] = 12 * stops.pop("ht_feet") + stops.pop("ht_inch")
     precincts = stops.pop("pct")
     stops["borough"] = precincts.map(

@@ -5,24 +5,35 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.readers.cells import MISSING, tidy
+from domainbed_fair.readers.cells import MISSING, Cells, tidy
 from domainbed_fair.readers.deciding import Evidence
 from domainbed_fair.readers.numbers import NumberFormat, read_numbers
 from domainbed_fair.readers.table_files import read_table
 
 
 def read_published(
-    path: Path, numbers: Sequence[str], codes: Sequence[str], na_values: Sequence[str] = ()
+    path: Path,
+    numbers: Sequence[str],
+    codes: Sequence[str],
+    na_values: Sequence[str] = (),
+    clocks: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """The named columns: `numbers` as floats, and `codes` as text in upper case, empty where missing."""
+    """The named columns: `numbers` as floats, and `codes` as text in upper case, empty where missing.
+
+    In the `clocks` among the numbers, 9:30 is 930.
+    """
     table = read_table(path, [*codes, *numbers])
     if absent := [name for name in (*numbers, *codes) if not table.has(name)]:
         raise UserError(f"{path} lacks the columns {', '.join(absent)}")
     if not len(table):
         raise UserError(f"{path} has no rows")
     columns = {name: table[name].without(na_values) for name in numbers}
+    for name in clocks:
+        digits = pc.replace_substring_regex(columns[name].values, r"^\s*(\d+):(\d\d)(:\d\d)?\s*$", r"\1\2")
+        columns[name] = Cells(digits)
     every_row = np.arange(len(table))
     decimal = Evidence(columns, every_row, np.zeros_like(every_row)).decimal_mark(numbers, table.delimiter)
     frame = {}
