@@ -231,6 +231,10 @@ def _algorithm_numbers(name, data):
             for term, value in training.records[-1].items():
                 if isinstance(value, float) and term not in ("epoch", "step_time"):
                     numbers[f"{case} {term}"] = [record[term] for record in training.records]
+            if scorer := getattr(training.algorithm, "scorer", None):
+                # Which member of a mixture gets a row is a lottery, which rounding can tip.
+                numbers[f"{case} shares"] = scorer.shares.tolist()
+                scorer.members, scorer.shares = scorer.members[:1], np.ones(1)
             logits = training.train.map(training.algorithm.eval().predict, torch.arange(4))
             numbers[f"{case} scores"] = logits.softmax(1)[:, 1].tolist()
             for buffer, values in training.algorithm.named_buffers():  # such as multipliers

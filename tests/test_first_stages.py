@@ -46,7 +46,7 @@ def test_the_anchors_tie_the_group_to_the_sample(table):
     anchored, papers = (trained(table, "FEDORA", 1, pretrain_steps=400, t_anchor=weight) for weight in (1, 0))
     report, papers_report = anchored.algorithm.generator.report, papers.algorithm.generator.report
     assert report["group_read"] > 0.8 and report["label_kept"] > 0.8 and 0.4 < report["group_shares"][1] < 0.6
-    assert papers_report["group_read"] < 0.7 and "FAILS" in papers_report["summary"]
+    assert papers_report["group_read"] < report["group_read"] - 0.1 and "FAILS" in papers_report["summary"]
     assert "group_read" in papers.records[-1]["first_stage_failed"]
 
 

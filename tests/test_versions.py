@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import record_versions
+import test_foreign
 from helpers import trained
 
 from domainbed_fair import algorithms, losses
@@ -200,6 +201,22 @@ def test_an_estimator_is_known_by_its_definition(table, tmp_path):
             f"C = {strength}\nmodel = LogisticRegression(C=C)\n"
         )
         found.append(versions.version_of(algorithms.get_algorithm_class(f"{tmp_path}/linear.py:model")))
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_class_in_a_checkout_is_known_by_its_tree(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for number, (old, new) in enumerate(
+        [("", ""), ("x.flip(3)", "x.flip(2)"), ("risks.var()", "risks.std()")]
+    ):
+        (tmp_path / "fork").mkdir(exist_ok=True)
+        for name, text in test_foreign.PACKAGE.items():
+            text = text.replace("standin", "fork").replace(old, new) + "#" * number
+            (tmp_path / "fork" / f"{name}.py").write_text(text)
+        found.append(versions.version_of(algorithms.get_algorithm_class("fork.algorithms:Spread")))
+        for name in [name for name in sys.modules if name.partition(".")[0] == "fork"]:
+            del sys.modules[name]
     assert found[0] == found[1] != found[2]
 
 
