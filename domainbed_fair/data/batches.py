@@ -116,6 +116,8 @@ class Rows:
     domain: Tensor
     x_digest: Callable[[], str]  # slow for images, so only first stages ask
     generator: torch.Generator | None = field(default=None, repr=False)  # the stream that draws batches
+    weight: Tensor | None = None  # of each row, if the table has weights
+    unit: Tensor | None = None  # whose each row is, if the table says
 
     def __len__(self) -> int:
         return len(self.y)

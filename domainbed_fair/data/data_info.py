@@ -31,6 +31,7 @@ class DataInfo:
     photographs: bool = False  # flips and colour changes keep the label and the group
     adapting: bool = False  # `update` gets unlabeled target rows
     bfloat16: bool = False  # convolutions run in reduced precision
+    weighted: bool = False  # rows have weights, and `cell_counts` adds them up, scaled to a mean of 1
     cuda_graphs: bool = False  # steps may be recorded and replayed
     load_pretrained: bool = True  # off when stored weights are about to replace the backbone's
     assumed: bool = False  # made up from a plain dict, so the groups and the encoding are not known

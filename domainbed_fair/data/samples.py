@@ -35,6 +35,9 @@ class Samples:
     groups: tuple[str, ...]
     domains: tuple[str, ...]
     columns: tuple[Column, ...] = ()
+    weight: np.ndarray | None = None
+    unit: np.ndarray | None = None  # a hash of each row's unit
+    in_order: bool = False  # the order of the domains is known to be one of time
     x_digest: str = ""  # given by readers that have hashed a large `x` already
     understood: tuple[str, ...] = ()  # what the reader made of the files, for the log
     caveats: tuple[str, ...] = ()  # what every table of results must say

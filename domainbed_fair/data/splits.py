@@ -1,13 +1,12 @@
 """Which rows train, validate and test. The answer depends on the trial seed alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs
+from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs, source_envs
 
 LEAST_SOURCE_ROWS = 5 * LEAST_ROWS  # the usual validation split of a smaller domain cannot be measured
 LEAST_SOURCE_SHARE = 0.1  # of the sources' mean size; a source must fall under both to be left out
@@ -34,20 +33,20 @@ def split_environment(
     return Split(inside, outside, unlabeled)
 
 
-def check_splits(samples: Samples, args: JobArgs, test_envs: Sequence[int]) -> None:
-    """Raise what a job that holds these domains out would raise about its rows."""
+def check_splits(samples: Samples, args: JobArgs) -> None:
+    """Raise what a job with these arguments would raise about its rows."""
     for env in np.flatnonzero(np.bincount(samples.domain) < 1000):  # only a small domain can fail to split
         split_environment(samples, int(env), 0, args.holdout_fraction, args.uda_holdout_fraction or 0)
-    sources = trained_sources(samples.cell_counts(), test_envs)
+    sources = trained_sources(samples.cell_counts(), args)
     samples.settled(np.flatnonzero(np.isin(samples.domain, sources)))
 
 
-def trained_sources(cell_counts: np.ndarray, test_envs: Sequence[int]) -> list[int]:
+def trained_sources(cell_counts: np.ndarray, args: JobArgs) -> list[int]:
     """The domains that a job trains on.
 
     A batch has as many rows from each, so a tiny source among large ones would be learned by heart.
     """
-    sizes = {env: cells.sum() for env, cells in enumerate(cell_counts) if env not in test_envs}
+    sizes = {env: cell_counts[env].sum() for env in source_envs(vars(args), len(cell_counts))}
     least = min(LEAST_SOURCE_ROWS, LEAST_SOURCE_SHARE * sum(sizes.values()) / len(sizes))
     return [env for env, size in sizes.items() if size >= least]
 
@@ -68,9 +67,9 @@ def trained_groups(sizes: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def source_counts(cell_counts: np.ndarray, test_envs: Sequence[int]) -> np.ndarray:
+def source_counts(cell_counts: np.ndarray, args: JobArgs) -> np.ndarray:
     """Rows by source × class × group, for the sources and groups that an algorithm gets to see."""
-    counts = cell_counts[trained_sources(cell_counts, test_envs)]
+    counts = cell_counts[trained_sources(cell_counts, args)]
     return regrouped(counts, trained_groups(counts.sum((0, 1))))
 
 

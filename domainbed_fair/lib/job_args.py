@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, get_origin
 
@@ -40,6 +40,9 @@ class DataArgs(Arguments):
     numeric: tuple[str, ...] = ()
     na_values: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
+    weight: str | None = None
+    unit: str | None = None
+    domain_order: tuple[str, ...] = ()
     image: str | None = None
     decimal: str | None = None
 
@@ -62,6 +65,11 @@ class JobArgs(DataArgs):
     steps: int | None = None
     checkpoint_freq: int | None = None
     test_envs: tuple[Any, ...] = (0,)
+    folds: int | None = None  # of its sweep; `test_envs` is then one fold
+    paired: bool = False  # it holds out two folds, and serves leave-one-out selection alone
+    forward: bool = False  # only the domains before `test_envs` are sources
+    threshold: float | None = None
+    top: float | None = None
     output_dir: str = "train_output"
     holdout_fraction: float = 0.2
     uda_holdout_fraction: float | None = None
@@ -145,6 +153,19 @@ class LaunchOptions(Arguments):
         for name, value in vars(self).items():
             if isinstance(value, int) and value < (least := int(name != "slurm_gpus")):
                 raise UserError(f"--{name} must be at least {least}, not {value}")
+
+
+def source_envs(args: Mapping[str, Any], num_envs: int) -> list[int]:
+    """The domains that a job with these arguments may train and validate on."""
+    if args.get("forward") and args["test_envs"]:
+        return list(range(min(args["test_envs"])))
+    return [env for env in range(num_envs) if env not in args["test_envs"]]
+
+
+def tested_envs(args: Mapping[str, Any]) -> list[int]:
+    """The domains whose cells in the tables come from a job with these arguments."""
+    is_one_fold = args.get("folds") and not args.get("paired")
+    return list(args["test_envs"]) if is_one_fold or len(args["test_envs"]) == 1 else []
 
 
 def refuse_unknown(values: dict[str, Any], *kinds: type[Arguments]) -> None:

@@ -13,7 +13,7 @@ import orjson
 
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.lib.job_args import LEAST_ROWS, source_envs, tested_envs
 from domainbed_fair.records.job_folders import JobFolder
 
 Record = dict[str, Any]
@@ -107,6 +107,14 @@ class Run:
     @property
     def id(self) -> str:
         return self.header.get("job") or str(self.args.get("output_dir") or self.folder) + str(self.args)
+
+    @cached_property
+    def tested(self) -> list[int]:
+        return tested_envs(self.args)
+
+    @cached_property
+    def sources(self) -> list[int]:
+        return source_envs(self.args, len(self.environments))
 
     @cached_property
     def overrides(self) -> Record:

@@ -75,6 +75,11 @@ def add_data_flags(parser: Parser) -> None:
     table.add_argument("--domain", **LIST, help="the columns whose values are held out in turn")
     table.add_argument("--drop", **LIST, metavar="COL", help="columns that are no inputs")
     table.add_argument("--numeric", **LIST, metavar="COL", help="inputs that are quantities")
+    table.add_argument("--weight", metavar="COL", help="row weights, in training and in every metric")
+    table.add_argument(
+        "--unit", metavar="COL", help="whose row it is; a unit never lies on both sides of a split"
+    )
+    table.add_argument("--domain_order", **LIST, metavar="NAME", help="every domain, the earliest first")
     table.add_argument("--image", metavar="COL", help="the column of image paths, relative to the table")
     add_file_flags(table, "columns that hold codes or names, even if they look like numbers or ids")
 
@@ -95,6 +100,15 @@ def add_training_flags(parser: Parser) -> None:
     """Those of `train` that a sweep passes to all its jobs."""
     parser.add_argument("--task", choices=TASKS, help=f"default: {JobArgs.task}")
     parser.add_argument("--hparams", metavar="JSON", help="hyperparameters to fix, such as '{\"lr\": 0.001}'")
+    parser.add_argument(
+        "--forward", action="store_true", help="domains are in order of time; train on the earlier ones only"
+    )
+    parser.add_argument(
+        "--threshold", type=float, metavar="T", help="decide positive from this probability up"
+    )
+    parser.add_argument(
+        "--top", type=float, metavar="SHARE", help="decide positive for this share of a domain"
+    )
     parser.add_argument("--seed", type=int, help="of the weights and the batches")
     parser.add_argument("--steps", type=int, help="default: the dataset's")
     parser.add_argument(
@@ -135,7 +149,10 @@ def add_job_flags(parser: Parser, algorithm: str) -> None:
     parser.add_argument(
         "--test_envs", "--test_env", **LIST, help="held-out domains, by name or index (default: the first)"
     )
-    parser.add_argument("--algorithm_name", help=argparse.SUPPRESS)  # a sweep's commands pass it on
+    # A sweep's commands pass these on.
+    parser.add_argument("--algorithm_name", help=argparse.SUPPRESS)
+    parser.add_argument("--folds", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--paired", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--hparams_seed", type=int, help="which random draw; 0 is the defaults")
     parser.add_argument("--trial_seed", type=int, help="of the splits and the draws")
     add_training_flags(parser)

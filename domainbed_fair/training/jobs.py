@@ -136,13 +136,15 @@ class Pairing:
 
     def check_data(self, test_envs: Sequence[int]) -> None:
         """Raise now what a job that holds these domains out would raise about its rows."""
-        check_splits(self.samples, self.args, test_envs)
+        check_splits(self.samples, dataclasses.replace(self.args, test_envs=tuple(test_envs)))
 
     def unsupported(self, test_envs: Sequence[int]) -> str | None:
         if len(test_envs) == len(self.counts):
             raise UserError("every environment is held out, so none is left to train on")
+        counts = source_counts(self.counts, dataclasses.replace(self.args, test_envs=tuple(test_envs)))
+        weighted = self.samples.weight is not None
         return self.algorithm.unsupported(
-            DataInfo((), self.kind, source_counts(self.counts, test_envs), adapting=self.args.adapting)
+            DataInfo((), self.kind, counts, adapting=self.args.adapting, weighted=weighted)
         )
 
     def job(

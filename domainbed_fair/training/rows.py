@@ -33,7 +33,7 @@ class JobRows:
         samples = self.dataset.samples
         if samples.fingerprint != job.fingerprint:
             raise UserError("the algorithm or the data has changed since this job was planned; launch again")
-        self.sources = trained_sources(samples.cell_counts(), args.test_envs)
+        self.sources = trained_sources(samples.cell_counts(), args)
         self.splits = [
             split_environment(
                 samples,
