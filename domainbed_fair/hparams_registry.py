@@ -33,6 +33,8 @@ DatasetClass = type[datasets.MultipleDomainDataset]
 
 TABLE_ROWS_A_STEP = 1024
 FROZEN_ROWS_A_STEP = 128  # thousands of features let a network learn its rows by heart within a few steps
+FULL_IMAGE_SOURCES = 7  # more sources share the images of a step, which would otherwise outgrow the memory
+LEAST_BATCH = 2  # IRM halves each source's rows
 AT_LEAST = {
     **dict.fromkeys(["batch_size", "pretrain_batch_size", "mlp_width", "adversary_width"], 1),
     **dict.fromkeys(["n_meta_test", "ftcs_update_every", "ftcs_update_rows", "t_code_size"], 1),
@@ -58,12 +60,16 @@ def random_hparams(algorithm: str, dataset: str, seed: int) -> dict[str, Any]:
 
 
 def draw(
-    algorithm: AlgorithmClass, dataset: DatasetClass, seed: int | None, overrides: Mapping[str, Any]
+    algorithm: AlgorithmClass,
+    dataset: DatasetClass,
+    seed: int | None,
+    overrides: Mapping[str, Any],
+    sources: int | None = None,
 ) -> dict[str, Any]:
-    """The defaults if `seed` is None."""
+    """The defaults if `seed` is None. The batch size suits so many `sources`, or all domains but one."""
     return {
         name: declared.default if seed is None else declared.draw(seed, name)
-        for name, declared in search_space(algorithm, dataset, overrides).items()
+        for name, declared in search_space(algorithm, dataset, overrides, sources).items()
     } | dict(overrides)
 
 
@@ -75,10 +81,10 @@ def draws_differ(algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Ma
 
 
 def search_space(
-    algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any]
+    algorithm: AlgorithmClass, dataset: DatasetClass, overrides: Mapping[str, Any], sources: int | None = None
 ) -> dict[str, Distribution]:
     kind = dataset.kind(overrides)
-    shared = _shared(kind, dataset) if algorithm.ITERATIVE else {}
+    shared = _shared(kind, dataset, sources or len(dataset.ENVIRONMENTS) - 1) if algorithm.ITERATIVE else {}
     space = shared | dataset.DATA_HPARAMS | declared_hparams(algorithm)
     if issubclass(algorithm, algorithms._Foreign):
         steps = dataset.N_STEPS if kind == dataset.KIND else datasets.lengths_for(kind).N_STEPS
@@ -112,9 +118,19 @@ def _undeclared_texts(algorithm: AlgorithmClass) -> set[str]:
     return reading.mentions(set(own) - set(nn.Module.__mro__), skipped=["Featurizer"])
 
 
-def _shared(kind: Kind, dataset: DatasetClass) -> dict[str, Any]:
-    in_all = TABLE_ROWS_A_STEP if dataset.KIND == "table" else FROZEN_ROWS_A_STEP
-    rows = max(in_all // (len(dataset.ENVIRONMENTS) - 1), 2)
+def _batch_size(kind: Kind, dataset: DatasetClass, sources: int) -> LogUniform:
+    """Rows from each source domain."""
+    if kind == "table":
+        in_all = TABLE_ROWS_A_STEP if dataset.KIND == "table" else FROZEN_ROWS_A_STEP
+        rows = max(in_all // sources, LEAST_BATCH)
+        return LogUniform(max(rows / 2, LEAST_BATCH), rows * 1.5, default=rows, integer=True)
+    sizes = (8, 64, 512) if kind == "small_image" else (8, 32, 2**5.5)
+    share = min(FULL_IMAGE_SOURCES / sources, 1)
+    low, default, high = (max(size * share, LEAST_BATCH) for size in sizes)
+    return LogUniform(low, high, default=int(default), integer=True)
+
+
+def _shared(kind: Kind, dataset: DatasetClass, sources: int) -> dict[str, Any]:
     shared = {
         "lr": networks.LEARNING_RATE,
         "weight_decay": ByKind(
@@ -122,11 +138,7 @@ def _shared(kind: Kind, dataset: DatasetClass) -> dict[str, Any]:
             small_image=0.0,
             image=LogUniform(1e-6, 1e-2, default=0.0),
         ),
-        "batch_size": ByKind(  # rows from each source domain
-            table=LogUniform(max(rows / 2, 2), rows * 1.5, default=rows, integer=True),
-            small_image=LogUniform(8, 512, default=64, integer=True),
-            image=LogUniform(8, 2**5.5, default=32, integer=True),
-        ),
+        "batch_size": _batch_size(kind, dataset, sources),
         "class_balanced": False,
         "nonlinear_classifier": False,
     }

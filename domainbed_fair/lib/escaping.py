@@ -1,10 +1,7 @@
 """Names from a user's file stay text, wherever they go."""
 
 import csv
-import os
 import re
-import shlex
-import subprocess
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -41,12 +38,6 @@ def markdown(text: str) -> str:
 
 def terminal(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
-
-
-def command(words: Iterable[object]) -> str:
-    """A line that this system's shell splits into these words."""
-    texts = [str(word) for word in words]
-    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
 
 
 def spreadsheet(value: Any) -> Any:

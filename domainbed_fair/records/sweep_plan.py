@@ -4,7 +4,7 @@ import contextlib
 import lzma
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.records.job_folders import LOG, JobFolder, finished_at
 
 PLAN, PLAN_LOCK, PACK = "plan.json", ".plan.lock", "packed.jsonl.xz"
+MOST_NAMED = 8
 PLAN_KIND = outputs.starting_with(
     "plan", rb'\{\s*"jobs":\s*\{\s*(\},\s*"versions":|"[^"]+-[0-9a-f]{16}":\s*\{\s*"id":)'
 )
@@ -89,9 +90,16 @@ class Status:
     seconds_left: float | None = None
 
 
+def shortened(names: Sequence[str]) -> Sequence[str]:
+    if len(names) <= MOST_NAMED:
+        return names
+    shown = names[: MOST_NAMED // 2]
+    return [*shown, f"and {len(names) - len(shown):,} more"]
+
+
 def describe_job(job: dict[str, Any]) -> str:
     return (
-        f"{job['algorithm']} on {job['dataset']} (held out: {', '.join(job['held_out'])}; "
+        f"{job['algorithm']} on {job['dataset']} (held out: {', '.join(shortened(job['held_out']))}; "
         f"draw {job['hparams_seed']}, trial {job['trial_seed']})"
     )
 

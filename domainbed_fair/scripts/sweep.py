@@ -5,7 +5,7 @@ import datetime
 import sys
 from pathlib import Path
 
-from domainbed_fair.lib import escaping
+from domainbed_fair.lib import shell
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.sweep_plan import delete_jobs, incomplete_jobs, status_of
@@ -25,7 +25,7 @@ def main(argv: flags.Argv) -> int | None:
     if args.command == "launch" and not args.datasets:
         argv.remove("launch")
         argv = ["launch", *QUICK_START.split(), *argv]
-        print(f"The quick start: python -m domainbed_fair.scripts.sweep {escaping.command(argv)}")
+        print(f"The quick start: {shell.command_line('domainbed-fair', 'sweep', *argv)}")
         args = parser.parse_args(argv)
     if not args.output_dir and args.datasets:
         raise UserError("give --output_dir, such as results/my_sweep")
@@ -60,6 +60,9 @@ def make_parser() -> flags.Parser:
     )
     parser.add_argument(
         "--test_envs", "--test_env", nargs="+", help="hold out only these, in turn (default: each)"
+    )
+    parser.add_argument(
+        "--folds", type=int, metavar="K", help="hold the domains out in K sets (default: 5, above 8 domains)"
     )
     parser.add_argument("--samples", action="store_true", help="pack also the sample rows or images")
     parser.add_argument("--skip_confirmation", action="store_true")
@@ -105,7 +108,7 @@ def launch(args: argparse.Namespace, folder: Path) -> int:
     if left := len(sweep.unfinished()):
         print(f"{left:,} jobs have not finished. `sweep status` follows those that run elsewhere.")
     else:
-        print(f"All finished. Next: collect_results --input_dir {escaping.command([folder])}")
+        print(f"All finished. Next: {shell.command_line('collect_results', '--input_dir', str(folder))}")
     return 0
 
 

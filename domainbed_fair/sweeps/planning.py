@@ -3,18 +3,17 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from domainbed_fair import algorithms, hparams_registry
-from domainbed_fair.data.samples import environment_index
 from domainbed_fair.lib.devices import parse_device
 from domainbed_fair.lib.errors import UserError, plain
 from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.job_folders import LOG, finished_at
-from domainbed_fair.records.sweep_plan import Plan, describe_job, packed_ids
+from domainbed_fair.records.sweep_plan import Plan, describe_job, packed_ids, shortened
 from domainbed_fair.reporting.summaries import data_summary
+from domainbed_fair.sweeps.folds import FEW_DOMAINS, Fold, Layout, layout_of
 from domainbed_fair.training.jobs import Job, Launcher, Pairing, name_apart, refuse_unused_hparams
 
 log = logging.getLogger(__name__)
@@ -58,68 +57,80 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
     folder = Path(args.output_dir).resolve()
     Plan.check(folder)
     pairings = [
-        Pairing(dataclasses.replace(args, dataset=dataset, algorithm=algorithm))
+        Pairing(dataclasses.replace(args, dataset=dataset, algorithm=algorithm, paired=False))
         for dataset in shape.datasets
         for algorithm in shape.algorithms or algorithms.BUILT_IN
     ]
     name_apart(pairings, Plan.read(folder))
     refuse_unused_hparams(args, pairings)
-    plan, jobs, summaries = Plan(), {}, {}
+    plan, jobs = Plan(), {}
+    layouts: dict[str, Layout] = {}
     for pairing in pairings:
         pairing.load_data()
-        name = pairing.dataset_class.__name__
-        summaries[name, pairing.samples.fingerprint] = data_summary(name, pairing.samples)
         plan.versions[pairing.name] = pairing.version
-    for summary in summaries.values():
-        log.info("%s", summary)
+        if pairing.data_key not in layouts:
+            log.info("%s", data_summary(pairing.dataset_class.__name__, pairing.samples))
+            layouts[pairing.data_key] = layout_of(pairing.samples.domains, args, shape)
+            _check_data(pairing, layouts[pairing.data_key].tested)
+        pairing.args = dataclasses.replace(pairing.args, folds=layouts[pairing.data_key].folds)
 
-    for pairing in {(p.dataset_class, p.samples.fingerprint): p for p in pairings}.values():
-        for env in _targets(pairing, shape):
-            pairing.check_data([env])
-    held_out = [_held_out_sets(pairing, shape, plan) for pairing in pairings]
-    draws, trials = range(shape.n_hparams_from, shape.n_hparams), range(shape.n_trials)
-    if (total := sum(map(len, held_out)) * len(draws) * len(trials)) > MOST_JOBS:
-        raise UserError(f"that is {total:,} jobs, and the limit is {MOST_JOBS:,}; try --single_test_envs")
+    trials = range(shape.n_trials)
+    draws = [_draws(pairing, shape) for pairing in pairings]
+    sizes = (len(layouts[p.data_key].tested) + layouts[p.data_key].pair_count for p in pairings)
+    total = len(trials) * sum(size * len(own) for size, own in zip(sizes, draws, strict=True))
+    if total > MOST_JOBS:
+        remedy = "--folds 5, --single_test_envs or fewer --n_hparams"
+        raise UserError(f"that is {total:,} jobs, and the limit is {MOST_JOBS:,}; try {remedy}")
+    held_out = [_held_out_sets(pairing, layouts[pairing.data_key], plan) for pairing in pairings]
     # Neighbours in this order differ in their splits, so workers seldom wait for the same first stage.
-    for draw, (pairing, sets), trial in itertools.product(
-        draws, zip(pairings, held_out, strict=True), trials
+    for turn, (pairing, own, sets), trial in itertools.product(
+        range(max(map(len, draws))), zip(pairings, draws, held_out, strict=True), trials
     ):
-        is_searched = hparams_registry.draws_differ(
-            pairing.algorithm, pairing.dataset_class, pairing.overrides
-        )
-        for test_envs in sets:
-            job = pairing.job(test_envs, draw if is_searched else 0, trial, str(folder))
+        for test_envs, paired in sets.items() if turn < len(own) else ():
+            job = pairing.job(test_envs, own[turn], trial, str(folder), paired)
             jobs[job.id] = job
-            plan.jobs[job.args.output_dir.rpartition("/")[2]] = job.description
+            name = job.args.output_dir.rpartition("/")[2]
+            plan.jobs[name] = job.description | {"held_out": shortened(job.held_out)}
     if not jobs:
         raise UserError("no algorithm of the sweep can run on this data")
     return PlannedSweep(folder, list(jobs.values()), plan)
 
 
-def _targets(pairing: Pairing, shape: SweepShape) -> list[int]:
-    domains = pairing.samples.domains
-    return sorted({environment_index(env, domains) for env in shape.test_envs} or range(len(domains)))
+def _draws(pairing: Pairing, shape: SweepShape) -> range:
+    if hparams_registry.draws_differ(pairing.algorithm, pairing.dataset_class, pairing.overrides):
+        return range(shape.n_hparams_from, shape.n_hparams)
+    return range(1)
 
 
-def _held_out_sets(pairing: Pairing, shape: SweepShape, plan: Plan) -> list[tuple[int, ...]]:
-    """Each environment, and each pair for leave-one-domain-out. What cannot run is noted in the plan."""
-    domains, targets = pairing.samples.domains, _targets(pairing, shape)
-    pairs = (
-        [] if shape.single_test_envs or len(domains) < 3 else itertools.combinations(range(len(domains)), 2)
-    )
-    kinds: list[Sequence[tuple[int, ...]]] = [
-        [(env,) for env in targets],
-        [p for p in pairs if set(p) & set(targets)],
-    ]
-    kept: list[tuple[int, ...]] = []
-    for paired, sets in enumerate(kinds):
-        reasons = [pairing.unsupported(test_envs) for test_envs in sets]
-        kept += [test_envs for test_envs, reason in zip(sets, reasons, strict=True) if not reason]
-        if reason := next(filter(None, reasons), None):
-            names = {"dataset": pairing.dataset_class.__name__, "algorithm": pairing.name}
-            plan.skipped.append(names | {"paired": bool(paired), "reason": reason})
-            where = f"{names['dataset']} with two held out" if paired else names["dataset"]
-            log.info("Skipping %s on %s: it %s", names["algorithm"], where, reason)
-        if not kept:
-            break
+def _check_data(pairing: Pairing, folds: list[Fold]) -> None:
+    """Each check reads the table. Of many folds a few are checked here, and the others by their own jobs."""
+    spread = {turn * (len(folds) - 1) // (FEW_DOMAINS - 1) for turn in range(FEW_DOMAINS)}
+    for index in sorted(spread):
+        pairing.check_data(folds[index])
+
+
+def _held_out_sets(pairing: Pairing, layout: Layout, plan: Plan) -> dict[Fold, bool]:
+    """Those that the algorithm can run with, each with its job's `paired`."""
+    tested = _supported(pairing, layout.tested, plan, paired=False)
+    pairs = _supported(pairing, sorted(layout.pairs()), plan, paired=True) if tested else []
+    # Two domains that are held out one at a time are a pair without the mark, as in DomainBed.
+    return dict.fromkeys(tested, False) | {pair: bool(layout.folds) or len(pair) > 2 for pair in pairs}
+
+
+def _supported(pairing: Pairing, sets: list[Fold], plan: Plan, paired: bool) -> list[Fold]:
+    """What cannot run is noted in the plan."""
+    reasons = {test_envs: pairing.unsupported(test_envs) for test_envs in sets}
+    kept = [test_envs for test_envs in sets if not reasons[test_envs]]
+    dataset = pairing.dataset_class.__name__
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        plan.skipped.append(
+            {"dataset": dataset, "algorithm": pairing.name, "paired": paired, "reason": reason}
+        )
+        where = dataset
+        if paired:
+            where += " with two held out"
+        elif kept:
+            names = [pairing.samples.domains[env] for envs in sets if reasons[envs] == reason for env in envs]
+            where += f" for {', '.join(shortened(names))}"
+        log.info("Skipping %s on %s: it %s", pairing.name, where, reason)
     return kept

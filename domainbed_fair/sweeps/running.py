@@ -12,11 +12,13 @@ import orjson
 from domainbed_fair.deploy import exporting, models
 from domainbed_fair.generators import pictures
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import tested_envs
 from domainbed_fair.model_selection import worth_keeping
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.records import job_folders
 from domainbed_fair.records.finding import named_files
 from domainbed_fair.records.runs import Run
+from domainbed_fair.records.sweep_plan import shortened
 from domainbed_fair.reporting.summaries import checkpoint_line, data_summary
 from domainbed_fair.training.jobs import Job
 from domainbed_fair.training.loop import Training
@@ -54,9 +56,8 @@ def reason_of(error: BaseException) -> str:
 def _train(job: Job, inputs: list[Path]) -> None:
     training, folder = Training(job), job.folder.path
     log.info("%s", data_summary(job.dataset_name, training.rows.samples))
-    log.info(
-        "%s, holding out %s. Hyperparameters: %s", job.algorithm_name, ", ".join(job.held_out), job.hparams
-    )
+    held_out = ", ".join(shortened(job.held_out))
+    log.info("%s, holding out %s. Hyperparameters: %s", job.algorithm_name, held_out, job.hparams)
     checkpoint = Checkpoint(folder, training.device)
     with (folder / job_folders.RESULTS).open("wb") as results:
         for record in training.run(checkpoint):
@@ -68,7 +69,7 @@ def _train(job: Job, inputs: list[Path]) -> None:
         os.fsync(results.fileno())
     if _keeps_last_step(job):
         _save_model(training, folder / job_folders.LAST_MODEL)
-    if job.args.hparams_seed == job.args.trial_seed == 0 and len(job.held_out) == 1:
+    if job.args.hparams_seed == job.args.trial_seed == 0 and tested_envs(vars(job.args)):
         _save_samples(training, inputs)
     checkpoint.remove()
 

@@ -15,7 +15,7 @@ from domainbed_fair import algorithms, datasets, hparams_registry
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.data.splits import check_splits, source_counts
-from domainbed_fair.lib import escaping, plugins
+from domainbed_fair.lib import plugins, shell
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, plain, unknown
 from domainbed_fair.lib.hashing import digest, seed_from, without_paths
@@ -30,6 +30,7 @@ FROZEN_FEATURE_BYTES = 4 * 2048  # of one image, under a ResNet-50
 ACTIVATION_BYTES = 600  # that a ResNet-50 keeps for each value of its batch
 TABLE_JOB_BYTES, IMAGE_JOB_BYTES = 1 << 28, 1 << 29  # before any data
 COPIES = 4  # of a table, while it is encoded
+IDENTIFYING_IF_SET = "folds", "paired", "forward", "threshold", "top"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Job:
     @property
     def command(self) -> str:
         flags = dataclasses.replace(self.args, test_envs=self.held_out).as_flags()
-        return escaping.command([sys.executable, "-m", "domainbed_fair.scripts.train", *flags])
+        return shell.command_line(sys.executable, "-m", "domainbed_fair.scripts.train", *flags)
 
 
 # Runs the jobs, and gives the failures that it saw, by job id.
@@ -110,7 +111,7 @@ class Pairing:
             checkpoint_freq=args.checkpoint_freq or lengths.CHECKPOINT_FREQ,
             uda_holdout_fraction=float(unlabeled),
         )
-        self._draws: dict[tuple[int, int], tuple[dict[str, Any], str]] = {}
+        self._draws: dict[tuple[int, int, int], tuple[dict[str, Any], str]] = {}
 
     @property
     def name(self) -> str:
@@ -134,36 +135,51 @@ class Pairing:
             if fault := own_metrics.fault_of(name, function, *self.counts.shape[1:]):
                 raise plugins.refusal("metric", spec, fault)
 
+    @property
+    def data_key(self) -> str:
+        return f"{self.dataset_class.__name__} {self.samples.fingerprint}"
+
     def check_data(self, test_envs: Sequence[int]) -> None:
         """Raise now what a job that holds these domains out would raise about its rows."""
-        check_splits(self.samples, dataclasses.replace(self.args, test_envs=tuple(test_envs)))
+        check_splits(self.samples, self._holding_out(test_envs))
 
-    def unsupported(self, test_envs: Sequence[int]) -> str | None:
+    def _holding_out(self, test_envs: Sequence[int]) -> JobArgs:
         if len(test_envs) == len(self.counts):
             raise UserError("every environment is held out, so none is left to train on")
-        counts = source_counts(self.counts, dataclasses.replace(self.args, test_envs=tuple(test_envs)))
+        if self.args.forward and (0 in test_envs or len(test_envs) > 1):
+            raise UserError(
+                f"under --forward a job tests one domain, and {self.samples.domains[0]!r} is the first, with "
+                "nothing earlier to train on; give a later one as --test_envs"
+            )
+        return dataclasses.replace(self.args, test_envs=tuple(test_envs))
+
+    def unsupported(self, test_envs: Sequence[int]) -> str | None:
+        counts = source_counts(self.counts, self._holding_out(test_envs))
         weighted = self.samples.weight is not None
         return self.algorithm.unsupported(
             DataInfo((), self.kind, counts, adapting=self.args.adapting, weighted=weighted)
         )
 
     def job(
-        self, test_envs: tuple[int, ...], hparams_seed: int, trial_seed: int, sweep_dir: str | None
+        self,
+        test_envs: tuple[int, ...],
+        hparams_seed: int,
+        trial_seed: int,
+        sweep_dir: str | None,
+        paired: bool = False,
     ) -> Job:
         """In a sweep, the job's folder is named by its id."""
-        hparams, settings_digest = self._draw(hparams_seed, trial_seed)
-        job_id = training_id = digest(settings_digest, test_envs)[:16]
+        values = vars(self.args) | {"test_envs": test_envs, "paired": paired}
+        sources = self._usual_sources(test_envs)
+        hparams, settings_digest = self._draw(hparams_seed, trial_seed, sources)
+        options = [[name, values[name]] for name in IDENTIFYING_IF_SET if _is_set(values[name])]
+        job_id = training_id = digest(settings_digest, test_envs, *options)[:16]
         if self.metric_versions:
             job_id = digest(training_id, self.metric_versions)[:16]
         output_dir = f"{sweep_dir}/{self.name}-{job_id}" if sweep_dir else self.args.output_dir
-        own: dict[str, Any] = {
-            "test_envs": test_envs,
-            "hparams_seed": hparams_seed,
-            "trial_seed": trial_seed,
-            "output_dir": output_dir,
-        }
+        values |= {"hparams_seed": hparams_seed, "trial_seed": trial_seed, "output_dir": output_dir}
         return Job(
-            JobArgs(**vars(self.args) | own),
+            JobArgs(**values),
             hparams,
             job_id,
             training_id,
@@ -174,21 +190,28 @@ class Pairing:
             self.samples.fingerprint,
             tuple(self.samples.domains[env] for env in test_envs),
             self.kind,
-            self._memory_needed(hparams),
+            self._memory_needed(hparams, sources),
         )
 
-    def _memory_needed(self, hparams: dict[str, Any]) -> int:
+    def _usual_sources(self, test_envs: tuple[int, ...]) -> int:
+        """What the batch size follows. A fold and its pairs share one, and later domains have no say."""
+        domains = len(self.counts)
+        if self.args.forward and test_envs:
+            return min(test_envs)
+        return domains - (domains // self.args.folds if self.args.folds else 1)
+
+    def _memory_needed(self, hparams: dict[str, Any], sources: int) -> int:
         if self.samples.is_table:
             return TABLE_JOB_BYTES + COPIES * self.samples.x.nbytes
         if self.kind == "table":
             return IMAGE_JOB_BYTES + COPIES * FROZEN_FEATURE_BYTES * len(self.samples.y)
-        batch_values = hparams.get("batch_size", 1) * len(self.counts) * math.prod(self.samples.x.shape[1:])
+        batch_values = hparams.get("batch_size", 1) * (sources + 1) * math.prod(self.samples.x.shape[1:])
         return IMAGE_JOB_BYTES + ACTIVATION_BYTES * batch_values
 
-    def _draw(self, hparams_seed: int, trial_seed: int) -> tuple[dict[str, Any], str]:
-        if (hparams_seed, trial_seed) not in self._draws:
+    def _draw(self, hparams_seed: int, trial_seed: int, sources: int) -> tuple[dict[str, Any], str]:
+        if (key := (hparams_seed, trial_seed, sources)) not in self._draws:
             seed = seed_from(hparams_seed, trial_seed) if hparams_seed else None
-            hparams = hparams_registry.draw(self.algorithm, self.dataset_class, seed, self.overrides)
+            hparams = hparams_registry.draw(self.algorithm, self.dataset_class, seed, self.overrides, sources)
             args = self.args
             identity = digest(
                 without_paths(hparams),
@@ -198,8 +221,12 @@ class Pairing:
                 [args.holdout_fraction, args.uda_holdout_fraction],
                 [args.seed, hparams_seed, trial_seed],
             )
-            self._draws[hparams_seed, trial_seed] = hparams, identity
-        return self._draws[hparams_seed, trial_seed]
+            self._draws[key] = hparams, identity
+        return self._draws[key]
+
+
+def _is_set(value: object) -> bool:
+    return value is not None and value is not False  # a threshold of 0 is set
 
 
 def name_apart(pairings: Sequence[Pairing], earlier: Plan) -> None:
@@ -257,4 +284,4 @@ def plan_job(args: JobArgs) -> Job:
     if reason := pairing.unsupported(test_envs):
         raise UserError(f"{pairing.name} {reason}")
     pairing.check_data(test_envs)
-    return pairing.job(test_envs, args.hparams_seed, args.trial_seed, None)
+    return pairing.job(test_envs, args.hparams_seed, args.trial_seed, None, args.paired)
