@@ -1,11 +1,12 @@
 """Which (hyperparameter draw, checkpoint) stands for an algorithm on a held-out domain, in one trial.
 
-A rule says which rows validate, and a criterion says what is best on them. Only the oracle rule reads the
-held-out domain.
+A rule says which rows validate, and a criterion says what is best on them. Only the oracle rule reads a
+held-out domain, so the other rules choose once for all the domains of a fold.
 """
 
+import collections
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class Selected:
     unmeasured: bool  # its fairness metric is undefined on the validation rows
     pooled: bool  # no validation domain could measure its metric alone, so their rows were pooled
     draws: int  # how many it was chosen from
+    majority: int  # the sources' commonest class
 
     @property
     def step(self) -> int:
@@ -69,7 +71,7 @@ class Selected:
     def splits(self, metric: str) -> list[tuple[int, int]]:
         """The test rows or, for `source_acc` and the like, the sources' validation rows."""
         if source_metric(metric):
-            return [(env, OUT) for env in range(len(self.run.environments)) if env != self.env]
+            return [(env, OUT) for env in self.run.sources]
         return [(self.env, IN)]
 
     def value(self, metric: str) -> float:
@@ -85,27 +87,29 @@ def source_metric(name: str) -> str | None:
     return plain if plain != name and plain in METRICS else None
 
 
-class _Split(NamedTuple):
+class _Splits(NamedTuple):
     run: Run
-    env: int
+    envs: list[int]
     part: int  # IN or OUT
+
+
+_Draws = list[tuple[Run, list[_Splits]]]  # each draw's job, and the splits that judge it
 
 
 class _Candidates:
     """A table with one row for each (draw, checkpoint). Every array is one of its columns."""
 
-    def __init__(self, draws: Sequence[tuple[Run, list[_Split]]], env: int, last_only: bool) -> None:
-        self.env = env
+    def __init__(self, draws: _Draws, majority: int, last_only: bool = False) -> None:
+        self.run, self.majority_class, self.draws = draws[0][0], majority, len(draws)
         self.places: list[tuple[Run, int]] = []
         values, counts = [], []  # candidate × validation split × …
         for run, splits in draws:
             end = min(len(run.values), *(len(split.run.values) for split in splits))
             start = end - 1 if last_only else 0
             self.places += [(run, checkpoint) for checkpoint in range(start, end)]
-            values.append(np.stack([r.values[start:end, e, part] for r, e, part in splits], 1))
+            values.append(np.hstack([r.values[start:end, e, part] for r, e, part in splits]))
             if found := [r.counts[start:end, e, part] for r, e, part in splits if r.counts is not None]:
-                counts.append(np.stack(found, 1))
-        self.run = draws[0][0]
+                counts.append(np.hstack(found))
         # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
         self.scores = mean_where_defined(np.concatenate(values), 1)
         self.constant = self.untrained = np.zeros(len(self.places), bool)
@@ -116,7 +120,7 @@ class _Candidates:
             by_split = np.concatenate(counts)
             large = by_split[0].sum((1, 2, 3)) >= LEAST_ROWS
             if np.isnan(self.scores).all(0).any():
-                _, once_each = np.unique([split.env for split in draws[0][1]], return_index=True)
+                _, once_each = np.unique(np.hstack([split.envs for split in draws[0][1]]), return_index=True)
                 pooled = by_split[:, once_each].sum(1)
                 self._pool_what_no_split_measures(by_split[0], pooled)
                 if not large.any():
@@ -133,7 +137,7 @@ class _Candidates:
 
     def _compare_with_majority(self, counts: np.ndarray) -> None:
         predicted, labels = np.einsum("csglp->cp", counts), counts[0].sum((1, 3))
-        shares = labels[:, majority_class(self.run, self.env)] / labels.sum(1)
+        shares = labels[:, self.majority_class] / labels.sum(1)
         self.majority, self.chance = shares.mean(), 1 / labels.shape[1]
         self.margin = CLEARLY * np.sqrt((shares * (1 - shares) / labels.sum(1)).sum()) / len(labels)
         self.constant = np.count_nonzero(predicted, axis=1) < 2
@@ -211,14 +215,25 @@ def select(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Se
     return next(ranking(runs, env, rule, criterion), None)
 
 
+def select_all(runs: Sequence[Run], rule: str, criterion: Criterion) -> dict[int, Selected]:
+    """As `select`, for every domain that the rule gives a choice."""
+    jobs, chosen = _Jobs(runs), {}
+    for fold in jobs.by_fold:
+        for envs, table in jobs.tables(fold, rule, fold):
+            choice = next(_ranked(table, envs[0], criterion))
+            chosen |= {env: replace(choice, env=env) for env in envs}
+    return chosen
+
+
 def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Iterator[Selected]:
     """Every candidate, the best first."""
-    alone = [run for run in runs if run.args["test_envs"] == [env]]
-    alone.sort(key=lambda run: -run.args["hparams_seed"])
-    draws = [(run, splits) for run in alone if (splits := _validation_splits(run, runs, env, rule))]
-    if not draws:
-        return
-    table = _Candidates(draws, env, last_only=rule == "oracle")
+    jobs = _Jobs(runs)
+    for fold in (fold for fold in jobs.by_fold if env in fold):
+        for _, table in jobs.tables(fold, rule, [env]):
+            yield from _ranked(table, env, criterion)
+
+
+def _ranked(table: _Candidates, env: int, criterion: Criterion) -> Iterator[Selected]:
     balanced = criterion.name == "fair" and table.none_beats_majority
     policy = _Policy(table, criterion.metric_for(table.run), balanced)
     rows = np.arange(len(table.places))
@@ -232,7 +247,8 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
             by_balanced_accuracy=balanced,
             unmeasured=bool(policy.unmeasured[row]),
             pooled=(policy.metric or "acc") in table.pooled and not policy.unmeasured[row],
-            draws=len(draws),
+            draws=table.draws,
+            majority=table.majority_class,
         )
         rows = rows[rows != row]
 
@@ -240,10 +256,9 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
 def worth_keeping(run: Run) -> list[int]:
     """The steps that training-domain validation could choose, by either criterion, beside any other draws.
 
-    The run holds out one domain and may be unfinished: a step that is left out never comes back.
+    The run tests a domain or a fold, and may be unfinished: a step that is left out never comes back.
     """
-    (env,) = run.args["test_envs"]
-    table = _Candidates([(run, _validation_splits(run, [run], env, "training_domain"))], env, last_only=False)
+    table = _Candidates([(run, [_Splits(run, run.sources, OUT)])], majority_class(run))
     rows, metric = np.arange(len(table.places)), Criterion().metric_for(run)
     kept = {_Policy(table, None, balanced=False).best(rows)}
     # Other draws can do two things: beat the majority predictor where this one does not, and raise the bar.
@@ -255,33 +270,57 @@ def worth_keeping(run: Run) -> list[int]:
     return [run.series["step"][row] for row in sorted(kept)]
 
 
-def majority_class(run: Run, env: int) -> int:
-    """The commonest label in the domains other than `env`."""
-    assert run.counts is not None
-    return int(np.delete(run.counts[0, :, OUT], env, 0).sum((0, 1, 3)).argmax())
+def majority_class(run: Run) -> int:
+    """The commonest label in the run's sources."""
+    return 0 if run.counts is None else int(run.counts[0, run.sources, OUT].sum((0, 1, 3)).argmax())
 
 
-def _validation_splits(run: Run, runs: Sequence[Run], env: int, rule: str) -> list[_Split]:
-    """The splits that judge a run under the rule; none if a job that it needs has not finished."""
-    sources = [other for other in range(len(run.environments)) if other != env]
-    if rule == "oracle":
-        return [_Split(run, env, OUT)]
-    if rule == "training_domain":
-        return [_Split(run, source, OUT) for source in sources]
-    same_draw = {
-        frozenset(other.args["test_envs"]): other
-        for other in runs
-        if other.args["hparams_seed"] == run.args["hparams_seed"]
-    }
-    if rule == "leave_one_out":
-        pairs = {source: frozenset([env, source]) for source in sources}
-        if not all(pair in same_draw for pair in pairs.values()):
-            return []
-        return [_Split(same_draw[pair], source, IN) for source, pair in pairs.items()]
-    # "all_sources", for deployment: this draw's validation rows, whichever domain was held out.
-    return [
-        _Split(other, source, OUT)
-        for held_out, other in same_draw.items()
-        for source in [env, *sources]
-        if len(held_out) == 1 and source not in held_out
-    ]
+class _Jobs:
+    """One algorithm's jobs in one trial. A domain that is held out alone is a fold of one."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.by_fold: dict[tuple[int, ...], dict[int, Run]] = collections.defaultdict(dict)  # then by draw
+        self.paired: dict[tuple[int, int], list[Run]] = collections.defaultdict(list)  # by draw and domain
+        for run in sorted(runs, key=lambda run: (-run.args["hparams_seed"], sorted(run.args["test_envs"]))):
+            draw, held_out = run.args["hparams_seed"], run.args["test_envs"]
+            if run.tested:
+                self.by_fold[tuple(sorted(held_out))][draw] = run
+            elif run.args.get("paired") or len(held_out) == 2:
+                for env in held_out:
+                    self.paired[draw, env].append(run)
+
+    def tables(
+        self, fold: tuple[int, ...], rule: str, envs: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], _Candidates]]:
+        """The candidates for those of the fold's domains, and which domains each table serves."""
+        runs = list(self.by_fold[fold].values())
+        if rule == "oracle":
+            majority = majority_class(runs[0])
+            for env in envs:
+                yield [env], _Candidates([(run, [_Splits(run, [env], OUT)]) for run in runs], majority, True)
+        elif draws := [(run, splits) for run in runs if (splits := self._validation(run, fold, rule))]:
+            yield envs, _Candidates(draws, majority_class(draws[0][0]))
+
+    def _validation(self, run: Run, fold: tuple[int, ...], rule: str) -> list[_Splits]:
+        """The splits that judge a run under the rule; none if a job that it needs has not finished."""
+        if rule == "training_domain":
+            return [_Splits(run, run.sources, OUT)]
+        if rule == "all_sources":  # for deployment, where nothing is held out
+            folds = [max(self.by_fold)] if run.args.get("forward") else list(self.by_fold)
+            return [_Splits(job, job.sources, OUT) for job in self._same_draw(run, folds)]
+        if run.args.get("forward"):
+            earlier = [other for other in self.by_fold if other < fold]
+            return [_Splits(job, job.tested, IN) for job in self._same_draw(run, earlier)]
+        splits = [
+            _Splits(job, sorted(set(job.args["test_envs"]).difference(fold)), IN)
+            for job in self.paired[run.args["hparams_seed"], fold[0]]
+            if set(job.args["test_envs"]).issuperset(fold)
+        ]
+        splits.sort(key=lambda split: split.envs)
+        return splits if sorted(env for split in splits for env in split.envs) == run.sources else []
+
+    def _same_draw(self, run: Run, folds: Sequence[tuple[int, ...]]) -> list[Run]:
+        """All or none, so that every draw is judged on the same rows."""
+        draw = run.args["hparams_seed"]
+        jobs = [self.by_fold[fold][draw] for fold in folds if draw in self.by_fold[fold]]
+        return jobs if len(jobs) == len(folds) else []

@@ -122,8 +122,11 @@ def _metric_version(run: Run, name: str) -> str | None:
 
 
 def _setting(run: Run) -> dict[str, Any]:
-    names = "task", "steps", "holdout_fraction", "uda_holdout_fraction"
+    names = "task", "steps", "holdout_fraction", "uda_holdout_fraction", "folds", "threshold", "top"
     return {name: run.args.get(name) for name in names} | {
+        "forward": bool(run.args.get("forward")),
+        "weight": run.header.get("weight"),
+        "unit": run.header.get("unit"),
         "protocol": run.header.get("protocol", 1),
         "data": run.header.get("fingerprint", "")[:8],
     }

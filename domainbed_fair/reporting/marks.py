@@ -7,7 +7,7 @@ import numpy as np
 
 from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.metrics import FAIRNESS_METRICS
-from domainbed_fair.model_selection import CLEARLY, Selected, majority_class
+from domainbed_fair.model_selection import CLEARLY, Selected
 from domainbed_fair.reporting.results import Results
 
 SHAKY, CONSTANT, NO_GAIN, BALANCED, UNMEASURED, POOLED, PARTIAL = "*!=~?+<"
@@ -108,7 +108,7 @@ def _gain(choice: Selected) -> tuple[float, float] | None:
     """Test accuracy less the majority predictor's, and its variance. Both answered the same rows."""
     if choice.test_counts is None or (rows := int(choice.test_counts.sum())) < LEAST_ROWS:
         return None
-    confusion, majority = choice.test_counts.sum(0), majority_class(choice.run, choice.env)
+    confusion, majority = choice.test_counts.sum(0), choice.majority
     both_right = confusion[majority, majority]
     won, lost = confusion.trace() - both_right, confusion[majority].sum() - both_right
     return (won - lost) / rows, (won + lost) / rows**2

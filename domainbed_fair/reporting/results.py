@@ -1,6 +1,5 @@
 """The selected models of an experiment, and their means and standard errors over trials."""
 
-import collections
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -13,10 +12,17 @@ import numpy as np
 
 from domainbed_fair import metrics
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.model_selection import RULES, Criterion, Selected, majority_class, select, source_metric
+from domainbed_fair.model_selection import (
+    RULES,
+    Criterion,
+    Selected,
+    majority_class,
+    select_all,
+    source_metric,
+)
 from domainbed_fair.records.finding import Sweep, find_sweeps
 from domainbed_fair.records.runs import IN, METRIC_INDEX, Run, least_in_cell, measured
-from domainbed_fair.reporting.experiments import Experiment, experiments_of
+from domainbed_fair.reporting.experiments import Experiment, experiments_of, group_by
 from domainbed_fair.reporting.sampling import sampling_variances
 
 AVERAGE, WORST = "Avg", "Worst"
@@ -82,27 +88,23 @@ class Results:
         """The selected model by row, held-out environment and trial."""
         cells: dict[str, dict[int, dict[int, Selected]]] = {}
         for label, runs in self.experiment.rows.items():
-            groups = collections.defaultdict(list)
-            for run in runs:
-                for env in run.args["test_envs"]:
-                    groups[env, run.args["trial_seed"]].append(run)
             cells[label] = {env: {} for env in self.envs}
-            for (env, trial), group in sorted(groups.items()):
-                if selected := select(group, env, self.rule, self.criterion):
-                    cells[label][env][trial] = selected
+            for trial, group in sorted(group_by(runs, lambda run: run.args["trial_seed"]).items()):
+                for env, choice in select_all(group, self.rule, self.criterion).items():
+                    cells[label][env][trial] = choice
         return cells
 
     @cached_property
     def examples(self) -> dict[tuple[int, int], Run]:
         """A run for each held-out environment and trial, in order. The others have the same splits."""
-        alone = (run for run in self.experiment.runs if len(run.args["test_envs"]) == 1)
+        runs = self.experiment.runs
         return dict(
-            sorted({(run.args["test_envs"][0], run.args["trial_seed"]): run for run in alone}.items())
+            sorted({(env, run.args["trial_seed"]): run for run in runs for env in run.tested}.items())
         )
 
     @cached_property
     def envs(self) -> list[int]:
-        """Those that some run held out alone."""
+        """Those that some run tested."""
         return sorted({env for env, _ in self.examples})
 
     @cached_property
@@ -264,7 +266,7 @@ class Results:
         found: dict[str, dict[int, dict[str, np.ndarray]]] = {MAJORITY: {}, TRUE_LABELS: {}}
         for env, labels in zip(self.envs, self.label_counts, strict=True):
             run, identity = self._run_holding_out(env), np.eye(labels.shape[1])
-            guess = identity[majority_class(run, env)]
+            guess = identity[majority_class(run)]
             majority, truth = (measured(labels[..., None] * says, run.header) for says in (guess, identity))
             for label, values, auroc in (MAJORITY, majority, 0.5), (TRUE_LABELS, truth, 1.0):
                 found[label][env] = values | {
