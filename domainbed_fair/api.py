@@ -60,6 +60,9 @@ def from_dataframe(
     categorical: Columns = (),
     numeric: Columns = (),
     na_values: Any = (),
+    weight: str | int | None = None,
+    unit: str | int | None = None,
+    domain_order: Sequence[Any] = (),
     image: str | None = None,
     decimal: str | None = None,
     name: str = "table",
@@ -73,7 +76,8 @@ def from_dataframe(
 
     roles = {"label": label, "sensitive": sensitive, "domain": domain, "image": image, "drop": drop}
     kinds = {"categorical": categorical, "numeric": numeric, "na_values": na_values, "decimal": decimal}
-    table, args = without_unused(frame, DataArgs.of(roles | kinds))
+    design = {"weight": weight, "unit": unit, "domain_order": domain_order}
+    table, args = without_unused(frame, DataArgs.of(roles | kinds | design))
     return FrameDataset(name, table.to_parquet(), {flag: getattr(args, flag) for flag in args.table_flags})
 
 

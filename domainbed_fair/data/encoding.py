@@ -69,14 +69,31 @@ class TableEncoding:
     categorical: tuple[Categorical, ...] = ()
 
     @classmethod
-    def fit(cls, x: np.ndarray, rows: np.ndarray, columns: tuple[Column, ...], bins: int) -> "TableEncoding":
-        sample = x[rows[:: -(-len(rows) // ROWS_FOR_FITTING)]]
+    def fit(
+        cls,
+        x: np.ndarray,
+        rows: np.ndarray,
+        columns: tuple[Column, ...],
+        bins: int,
+        unit: np.ndarray | None = None,
+    ) -> "TableEncoding":
+        """With units, a value counts once for each unit that has it, so that none rests on one person."""
+
+        def counted(values: np.ndarray, of_rows: np.ndarray) -> np.ndarray:
+            if unit is None:
+                return values
+            order = np.lexsort((values, unit[of_rows]))
+            values, units = values[order], unit[of_rows][order]
+            return values[np.r_[True, (values[1:] != values[:-1]) | (units[1:] != units[:-1])]]
+
+        sampled = rows[:: -(-len(rows) // ROWS_FOR_FITTING)]
+        sample = x[sampled]
         numeric, categorical = [], []
         for position, column in enumerate(columns):
             if column.categories is None:
-                numeric.append(_fit_numeric(column.name, sample[:, position], bins))
+                numeric.append(_fit_numeric(column.name, counted(sample[:, position], sampled), bins))
             else:
-                categorical.append(_fit_categorical(column, x[rows, position].astype(np.intp)))
+                categorical.append(_fit_categorical(column, counted(x[rows, position], rows).astype(np.intp)))
         return cls(tuple(sorted(numeric, key=lambda column: -column.bins)), tuple(categorical))
 
     @classmethod

@@ -1,6 +1,7 @@
 """A whole dataset in memory, before any split."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from domainbed_fair.data.categories import category_key
-from domainbed_fair.lib.errors import UserError, pick, plain
+from domainbed_fair.lib.errors import UserError, listed, pick, plain
 from domainbed_fair.lib.hashing import digest
 
 MISSING_CATEGORY = "(missing)"
@@ -43,7 +44,7 @@ class Samples:
     caveats: tuple[str, ...] = ()  # what every table of results must say
     roles: dict[str, Any] = field(default_factory=dict)  # what the label, the group and the domain are
     schema: dict[str, Any] = field(default_factory=dict)  # how to read new rows for an exported model
-    reread: "Callable[[np.ndarray], Samples] | None" = field(default=None, repr=False)  # see `settled`
+    reread: "Callable[[np.ndarray, Sequence[int]], Samples] | None" = field(default=None, repr=False)
 
     @property
     def is_table(self) -> bool:
@@ -55,17 +56,35 @@ class Samples:
         x = self.x_digest or np.ascontiguousarray(self.x)
         codes = (np.ascontiguousarray(values, np.int64) for values in (self.y, self.z, self.domain))
         columns = [[plain(c.name), *map(category_key, c.categories or ())] for c in self.columns]
-        return digest(x, *codes, self.classes, self.groups, self.domains, columns)[:16]
+        optional = (np.ascontiguousarray(values) for values in (self.weight, self.unit) if values is not None)
+        return digest(x, *codes, self.classes, self.groups, self.domains, columns, *optional)[:16]
 
-    def settled(self, train: np.ndarray) -> "Samples":
-        """The same rows, with whatever a reader had to infer decided by the rows in `train` alone."""
-        return self.reread(train) if self.reread else self
+    @cached_property
+    def rows_by_domain(self) -> list[np.ndarray]:
+        sizes = np.bincount(self.domain, minlength=len(self.domains))
+        return np.split(np.argsort(self.domain, kind="stable"), sizes.cumsum()[:-1])
 
-    def cell_counts(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Rows by domain × class × group."""
+    def settled(self, train: np.ndarray, test_envs: Sequence[int] = ()) -> "Samples":
+        """The same rows, with whatever a reader had to infer decided by the rows in `train` alone.
+
+        Raises if that reading does not suit the domains in `test_envs`.
+        """
+        return self.reread(train, test_envs) if self.reread else self
+
+    def with_rows(self, rows: np.ndarray, x: np.ndarray) -> "Samples":
+        """Only these rows, whose inputs are `x`."""
+        per_row = {name: getattr(self, name) for name in ("y", "z", "domain", "weight", "unit")}
+        kept = {name: values[rows] for name, values in per_row.items() if values is not None}
+        return dataclasses.replace(self, x=x, reread=None, **kept)
+
+    def cell_counts(self, rows: np.ndarray | slice = slice(None), weighted: bool = False) -> np.ndarray:
+        """Rows by domain × class × group; if `weighted`, their weights, scaled to a mean of 1."""
         shape = len(self.domains), len(self.classes), len(self.groups)
         cells = np.ravel_multi_index((self.domain[rows], self.y[rows], self.z[rows]), shape)
-        return np.bincount(cells, minlength=int(np.prod(shape))).reshape(shape)
+        weights = (
+            self.weight[rows] / self.weight[rows].mean() if weighted and self.weight is not None else None
+        )
+        return np.bincount(cells, weights, minlength=int(np.prod(shape))).reshape(shape)
 
 
 def environment_index(given: int | str, names: tuple[str, ...]) -> int:
@@ -73,6 +92,6 @@ def environment_index(given: int | str, names: tuple[str, ...]) -> int:
     if isinstance(given, str) and (given in names or not given.lstrip("-").isdecimal()):
         return names.index(pick("environment", given, names))
     if not 0 <= int(given) < len(names):
-        listing = ", ".join(f"{index} ({name})" for index, name in enumerate(names))
+        listing = listed([f"{index} ({name})" for index, name in enumerate(names)])
         raise UserError(f"there is no environment {given}; the choices are {listing}")
     return int(given)

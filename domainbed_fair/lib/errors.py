@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class UserError(ValueError):
@@ -32,3 +32,9 @@ def pick(what: str, name: str, choices: Iterable[str]) -> str:
 def plain(name: str) -> str:
     """The form in which names are compared."""
     return re.sub(r"(?<=\w)[\s_-]+", "", name.strip()).casefold()
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    """For a line that must stay short, however many there are."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

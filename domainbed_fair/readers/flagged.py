@@ -7,14 +7,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from domainbed_fair.data.categories import positions_among
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs
-from domainbed_fair.readers.cells import Categories
+from domainbed_fair.readers.cells import Categories, tidy
 from domainbed_fair.readers.deciding import Evidence
-from domainbed_fair.readers.roles import ALL_ROWS, Role, intersections, values_of, with_positive_last
+from domainbed_fair.readers.roles import (
+    ALL_ROWS,
+    Role,
+    are_in_order_of_time,
+    intersections,
+    values_of,
+    with_positive_last,
+)
+from domainbed_fair.readers.survey import units_of, weights_of
 from domainbed_fair.readers.table import Table
 
-MOST_CLASSES, MOST_GROUPS, MOST_DOMAINS = 100, 100, 100
+MOST_CLASSES, MOST_GROUPS, MOST_DOMAINS = 100, 100, 1000
 
 
 class FlaggedTable:
@@ -32,11 +40,15 @@ class FlaggedTable:
         self._drop_unusable_rows(all_domains_named=bool(domain_order))
         self.label = with_positive_last(self.label, table[self.label.column])
         self.domains = self.read(self.homes)
-        if domain_order:
-            if set(domain_order) != set(self.domains.names):
-                found, wanted = (", ".join(names) for names in (self.domains.names, domain_order))
-                raise UserError(f"the data has the domains {found}, and not {wanted}")
-            self.domains = self.domains.recoded([*map(domain_order.index, self.domains.names)], domain_order)
+        if domain_order and set(domain_order) != set(self.domains.names):
+            found, wanted = (", ".join(names) for names in (self.domains.names, domain_order))
+            raise UserError(f"the data has the domains {found}, and not {wanted}")
+        in_time = args.domain_order
+        if not in_time and len(self.homes) == 1 and not self.homes[0].operator:
+            in_time = table[self.homes[0].column].order
+        self._put_domains_in(in_time or domain_order)
+        self.in_order = bool(in_time) or are_in_order_of_time(self.domains.names)
+        self.units = units_of(table[self.unit], self.unit) if self.unit else None
         self._refuse_groups_of_one_domain()
 
     def read(self, roles: Sequence[Role], named_by: np.ndarray | slice = ALL_ROWS) -> Categories:
@@ -49,8 +61,19 @@ class FlaggedTable:
         """The inputs that are numeric, and the decimal mark."""
         numeric = [name for name in self.candidates if name in self.numeric or evidence.holds_numbers(name)]
         compared = [role.column for role in (self.label, *self.sensitive, *self.homes) if role.compares]
+        compared += [self.weight] if self.weight else []
         mark = self.args.decimal or evidence.decimal_mark([*compared, *numeric], self.table.delimiter)
         return set(numeric), mark
+
+    def _put_domains_in(self, order: Sequence[str]) -> None:
+        if not order:
+            return
+        names = self.domains.names
+        places = positions_among([tidy(name) for name in order], names)
+        if (places < 0).any():
+            raise UserError(f"--domain_order lacks the domain {names[places.argmin()]!r}")
+        ranking = np.argsort(places, kind="stable")
+        self.domains = self.domains.recoded(np.argsort(ranking), [names[code] for code in ranking])
 
     def _declare_columns(self) -> None:
         table = self.table
@@ -70,8 +93,10 @@ class FlaggedTable:
         self.sensitive = [Role.parse(spec, table) for spec in args.sensitive]
         self.homes = [Role.parse(spec, table) for spec in args.domain]
         columns = [{role.column for role in roles} for roles in ([self.label], self.sensitive, self.homes)]
+        self.weight, self.unit = (name and table.find(name) for name in (args.weight, args.unit))
+        columns += [{name} for name in (self.weight, self.unit) if name]
         if any(first & second for first, second in itertools.combinations(columns, 2)):
-            raise UserError("--label, --sensitive and --domain must name different columns")
+            raise UserError("--label, --sensitive, --domain, --weight and --unit must name different columns")
         with_roles = set.union(*columns)
         for name in sorted(set(map(table.find, args.drop)) - with_roles):
             table.notes.append(f"Left out {name!r}: --drop")
@@ -116,11 +141,17 @@ class FlaggedTable:
             if lacking := (kept & (found.codes < 0)).sum():
                 self.caveats.append(f"dropped {lacking:,} rows with no {what}")
             kept &= found.codes >= 0
+        if self.weight and kept.any():
+            every_row = Evidence(self.table.columns, np.flatnonzero(kept), np.zeros(len(kept), np.int32))
+            weights = weights_of(self.table[self.weight].where(kept), self.weight, self.numbers(every_row)[1])
+            if weightless := np.count_nonzero(weights == 0):
+                self.caveats.append(f"dropped {weightless:,} rows of weight 0")
+            kept[kept] = weights > 0
         _require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
         sizes = domains.counts(kept)
         too_small = (sizes > 0) & (sizes < LEAST_ROWS)
         if too_small.any() and (sizes >= LEAST_ROWS).sum() >= 2 and not all_domains_named:
-            names = ", ".join(map(repr, itertools.compress(domains.names, too_small)))
+            names = listed(list(map(repr, itertools.compress(domains.names, too_small))))
             self.caveats.append(
                 f"dropped the {sizes[too_small].sum():,} rows of {names}: a domain with fewer than "
                 f"{LEAST_ROWS} rows is too small to measure"

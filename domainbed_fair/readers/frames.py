@@ -16,6 +16,7 @@ def without_unused(frame: Any, args: DataArgs) -> tuple[Table, DataArgs]:
     """The table without the columns that no job may read, and flags that no longer name them."""
     table = Table.from_frame(frame)
     needed = {Role.parse(spec, table).column for spec in (args.label or "", *args.sensitive, *args.domain)}
+    needed |= {table.find(name) for name in (args.weight, args.unit) if name}
     unused = set(map(table.find, args.drop))
     if args.image:
         paths = [path and str(Path(path).resolve()) for path in table[args.image].values.to_pylist()]

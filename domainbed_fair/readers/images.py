@@ -82,12 +82,9 @@ def attach(samples: Samples, sources: Sequence[Source | None], size: int) -> Sam
     if len(rows) < len(sources):
         corrupt = f"; {len(notes):,} corrupt" if notes else ""
         caveats = (*caveats, f"{len(rows):,} of {len(sources):,} rows had images{corrupt}")
+    pixels = np.memmap(entry / "pixels.u8", np.uint8, "r", shape=(len(rows), size, size, 3))
     return dataclasses.replace(
-        samples,
-        x=np.memmap(entry / "pixels.u8", np.uint8, "r", shape=(len(rows), size, size, 3)),
-        y=samples.y[rows],
-        z=samples.z[rows],
-        domain=samples.domain[rows],
+        samples.with_rows(rows, pixels),
         x_digest=account["digest"],
         understood=(*samples.understood, *notes),
         caveats=caveats,

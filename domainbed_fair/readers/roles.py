@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from domainbed_fair.data.categories import TRUTHS, are_yes_and_no, category_key, positions_among
+from domainbed_fair.data.categories import TRUTHS, are_yes_and_no, category_key, number_in, positions_among
 from domainbed_fair.lib.errors import UserError, unknown
 from domainbed_fair.readers.cells import Categories, Cells, tidy
 from domainbed_fair.readers.numbers import NumberFormat, read_numbers
@@ -122,6 +122,20 @@ def with_positive_last(role: Role, cells: Cells) -> Role:
         return role
     first, second = (f"--label '{role.column}={value}'" for value in role.known)
     raise UserError(f"say which class of {role.column!r} is the positive one: give {first} or {second}")
+
+
+def are_in_order_of_time(names: Sequence[str]) -> bool:
+    """Whether the names plainly say so: as 2019, wave 2, 2019-03 and 2019B do, and Q1 2019 or May do not."""
+    keys = [category_key(name) for name in names]
+    if all(number_in(key) is not None for key in keys):
+        return True
+    # A letter after a year counts by the alphabet, but an S is a season.
+    keys = [re.sub(r"(?<=\d{4})[a-rt-z]$", lambda letter: f" {ord(letter[0])}", key) for key in keys]
+    numbers = [re.findall(r"\d+", key) for key in keys]
+    have_one_form = len({re.sub(r"\d+", "0", key) for key in keys}) == 1
+    year_leads = all(len(parts) == 1 or (parts and len(parts[0]) == 4) for parts in numbers)
+    moments = [tuple(map(int, parts)) for parts in numbers]
+    return have_one_form and year_leads and moments == sorted(moments)
 
 
 def intersections(parts: Sequence[Categories]) -> Categories:

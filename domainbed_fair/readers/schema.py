@@ -42,6 +42,8 @@ class Schema:
     decimal: str = "."
     delimiter: str = ""
     image: str | None = None
+    weight: str | None = None
+    unit: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

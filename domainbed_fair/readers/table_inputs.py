@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from domainbed_fair.data.categories import positions_among
 from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LEAST_ROWS
@@ -40,7 +41,9 @@ class TableInputs:
         self._numbers: dict[tuple[str, NumberFormat], Numbers] = {}
         self._first: DecidedInputs | None = None
 
-    def decided_by(self, evidence: Evidence, numeric: set[str], decimal: str) -> DecidedInputs:
+    def decided_by(
+        self, evidence: Evidence, numeric: set[str], decimal: str, test_envs: Sequence[int]
+    ) -> DecidedInputs:
         decided = DecidedInputs(np.empty(0), [], [], [], [])
         for name in self.flagged.candidates:
             named_by_a_flag = name in self.flagged.numeric or name in self.flagged.categorical
@@ -58,7 +61,7 @@ class TableInputs:
         values = [
             self._add_numbers(decided, column.name, column.number)
             if column.number
-            else self._add_categories(decided, column, evidence)
+            else self._add_categories(decided, column, evidence, test_envs)
             for column in decided.inputs
         ]
         if self._first and _layout(self._first) == _layout(decided):
@@ -85,32 +88,37 @@ class TableInputs:
             decided.caveats.append(f"{unread:,} cells of {name!r} are no numbers, and count as missing")
         return values
 
-    def _add_categories(self, decided: DecidedInputs, column: Input, evidence: Evidence) -> np.ndarray:
+    def _add_categories(
+        self, decided: DecidedInputs, column: Input, evidence: Evidence, test_envs: Sequence[int]
+    ) -> np.ndarray:
         found = self.cells[column.name].categories(evidence.rows)
         counts = found.counts(evidence.rows)
         if rare := np.count_nonzero((counts > 0) & (counts < LEAST_ROWS)):
             decided.notes.append(
                 f"{column.name!r} has {rare:,} values of under {LEAST_ROWS} rows, which share one input"
             )
-        if not counts.all():
-            decided.caveats.extend(self._new_categories(column, found, counts > 0, evidence))
+        if test_envs and not counts.all():
+            decided.caveats.extend(self._new_categories(column, found, counts > 0, test_envs))
         codes, stored = schema.category_column(column.name, found)
         decided.columns.append(stored)
         return codes
 
     def _new_categories(
-        self, column: Input, found: Categories, seen: np.ndarray, evidence: Evidence
+        self, column: Input, found: Categories, seen: np.ndarray, test_envs: Sequence[int]
     ) -> Iterator[str]:
         """Refuse a held-out domain that seems to spell the categories its own way, and report any other."""
         known, unseen = (list(itertools.compress(found.names, side)) for side in (seen, ~seen))
-        counts = evidence.counts_by_domain(found, np.arange(len(found.codes)))[:, ~seen]
-        sizes = self.domains.counts()
-        for env in np.flatnonzero(self.domains.counts(evidence.rows) == 0):
+        counts = self.flagged.evidence(np.arange(len(found.codes))).counts_by_domain(found)[:, ~seen]
+        sizes, is_new = self.domains.counts(), positions_among(known, unseen) < 0
+        affected = False
+        for env in test_envs:
             domain, rows = self.domains.names[env], sizes[env]
-            new_rows, value = schema.new_values(unseen, counts[env], known)
+            new_counts = np.where(is_new, counts[env], 0)
+            new_rows, value = int(new_counts.sum()), unseen[new_counts.argmax()]
             schema.refuse_many_new(column, new_rows, value, rows, f" of domain {domain!r}")
-            if new_rows > max(schema.FEW_CELLS, NEW_VALUES_REPORTED * rows):
-                yield f"many rows of {domain!r} have values of {column.name!r} that its sources lack"
+            affected |= new_rows > max(schema.FEW_CELLS, NEW_VALUES_REPORTED * rows)
+        if affected:
+            yield f"many held-out rows have values of {column.name!r} that their sources lack"
 
 
 def missing_numbers(samples: Samples) -> Iterator[str]:

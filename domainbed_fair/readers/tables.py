@@ -12,13 +12,14 @@ import pyarrow as pa
 
 from domainbed_fair.data.categories import category_key
 from domainbed_fair.data.samples import Samples
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs
 from domainbed_fair.readers import images, schema
 from domainbed_fair.readers.cells import Categories, Cells
 from domainbed_fair.readers.deciding import Evidence
 from domainbed_fair.readers.flagged import FlaggedTable
 from domainbed_fair.readers.roles import Role, readings_of, values_of
+from domainbed_fair.readers.survey import weights_of
 from domainbed_fair.readers.table import Table
 from domainbed_fair.readers.table_files import read_table
 from domainbed_fair.readers.table_inputs import DecidedInputs, TableInputs, giveaways, missing_numbers
@@ -45,7 +46,7 @@ def table_samples(table: Table, args: DataArgs, domain_order: Sequence[str] = ()
         raise UserError("the table has no rows")
     flagged = FlaggedTable(table, args, domain_order)
     decided_on = functools.partial(_samples, flagged, TableInputs(flagged))
-    whole = decided_on(np.arange(len(table)))
+    whole = decided_on(np.arange(len(table)), ())
     notes = tuple(missing_numbers(whole)) if whole.is_table else ()
     caveats = tuple(giveaways(whole)) if whole.is_table else ()
 
@@ -54,8 +55,8 @@ def table_samples(table: Table, args: DataArgs, domain_order: Sequence[str] = ()
             samples, understood=samples.understood + notes, caveats=samples.caveats + caveats
         )
 
-    def reread(train: np.ndarray) -> Samples:
-        samples = decided_on(np.sort(train))
+    def reread(train: np.ndarray, test_envs: Sequence[int]) -> Samples:
+        samples = decided_on(np.sort(train), test_envs)
         if not (np.array_equal(samples.y, whole.y) and np.array_equal(samples.z, whole.z)):
             raise UserError("the domains write the label or the group in different ways; write them alike")
         return with_account(samples)
@@ -71,7 +72,7 @@ def with_images(rows: Samples, folder: Path, size: int) -> Samples:
     paths = [image_path(folder, text) for text in rows.x]
     samples = images.attach(rows, [images.Source(path) if path.is_file() else None for path in paths], size)
 
-    def reread(train: np.ndarray) -> Samples:
+    def reread(train: np.ndarray, test_envs: Sequence[int]) -> Samples:
         """The rows with no image are gone, so the table's own are found by their domains."""
         names = rows.settled(np.flatnonzero(np.isin(rows.domain, samples.domain[train])))
         return dataclasses.replace(samples, classes=names.classes, groups=names.groups, schema=names.schema)
@@ -86,14 +87,16 @@ def with_sensitive_input(samples: Samples) -> Samples:
     return dataclasses.replace(samples, x=x, columns=(*samples.columns, column))
 
 
-def _samples(flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray) -> Samples:
+def _samples(
+    flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray, test_envs: Sequence[int]
+) -> Samples:
     table, domains, evidence = flagged.table, flagged.domains, flagged.evidence(rows)
     numeric, decimal = flagged.numbers(evidence)
     if flagged.image:
         paths = table[flagged.image].values.cast(pa.string()).fill_null("")
         decided = DecidedInputs(np.array(paths.to_pylist(), object), [], [], [], [])
     else:
-        decided = inputs.decided_by(evidence, numeric, decimal)
+        decided = inputs.decided_by(evidence, numeric, decimal, test_envs)
     if decimal == ",":
         decided.notes.append("Numbers are read with a decimal comma")
 
@@ -106,7 +109,7 @@ def _samples(flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray) -> Sa
     classes, groups = flagged.read([label], sources.rows), flagged.read(sensitive, sources.rows)
     if label.operator == "=" and len(label.known) > 2:
         others = [value for value in label.known if value not in label.values]
-        decided.notes.append(f"The negative class holds {', '.join(others[:20])}")
+        decided.notes.append(f"The negative class holds {listed(others)}")
     stored = schema.Schema(
         _without_rare_values(label, sources) if label.operator else label,
         tuple(_without_rare_values(role, sources) for role in sensitive),
@@ -116,6 +119,8 @@ def _samples(flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray) -> Sa
         decimal,
         table.delimiter,
         flagged.image,
+        flagged.weight,
+        flagged.unit,
     )
     return Samples(
         decided.x,
@@ -126,12 +131,17 @@ def _samples(flagged: FlaggedTable, inputs: TableInputs, rows: np.ndarray) -> Sa
         groups.names,
         domains.names,
         tuple(decided.columns),
+        weight=weights_of(table[flagged.weight], flagged.weight, decimal) if flagged.weight else None,
+        unit=flagged.units,
+        in_order=flagged.in_order,
         understood=(*table.notes, *decided.notes),
         caveats=(*flagged.caveats, *decided.caveats),
         roles={
             "label": str(label),
             "sensitive": [*map(str, sensitive)],
             "domain": [*map(str, flagged.homes)],
+            "weight": flagged.weight,
+            "unit": flagged.unit,
         },
         schema=stored.to_json(),
     )

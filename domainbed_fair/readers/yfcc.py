@@ -69,7 +69,14 @@ def read_yfcc(folder: Path, size: int) -> Samples:
         raise missing(f"its photos in {folder / 'images'}", "YFCC100M_FDG")
     y, z, domain = np.array([photo[1:] for photo in photos], np.int64).reshape(-1, 3).T
     samples = Samples(
-        np.empty(0), y, z, domain, ("indoor", "outdoor"), ("elsewhere", "North America"), tuple(PERIODS)
+        np.empty(0),
+        y,
+        z,
+        domain,
+        ("indoor", "outdoor"),
+        ("elsewhere", "North America"),
+        tuple(PERIODS),
+        in_order=True,
     )
     return images.attach(samples, [found.get(photo.hash) for photo in photos], size)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,11 @@ from domainbed_fair import datasets
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import Samples
-from domainbed_fair.data.splits import regrouped, split_environment, trained_groups, trained_sources
+from domainbed_fair.data.splits import regrouped, split_for_job, trained_groups, trained_sources
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, seed_from
-from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs, source_envs
 from domainbed_fair.training.jobs import Job
 
 TRAINING_ROWS_MEASURED = 2000  # no selection rule reads them
@@ -33,17 +33,9 @@ class JobRows:
         samples = self.dataset.samples
         if samples.fingerprint != job.fingerprint:
             raise UserError("the algorithm or the data has changed since this job was planned; launch again")
-        self.sources = trained_sources(samples.cell_counts(), args)
-        self.splits = [
-            split_environment(
-                samples,
-                env,
-                args.trial_seed,
-                args.holdout_fraction,
-                (args.uda_holdout_fraction or 0) if env in args.test_envs else 0,
-            )
-            for env in range(len(self.dataset))
-        ]
+        self.splits = split_for_job(samples, args)
+        large_enough = trained_sources(samples.cell_counts(), args)
+        self.sources = [env for env in large_enough if len(self.splits[env].inside)]
         inside = np.concatenate([self.splits[env].inside for env in self.sources])
         unlabeled = np.concatenate([split.unlabeled for split in self.splits])
         adapting = args.adapting and bool(args.test_envs)
@@ -51,16 +43,17 @@ class JobRows:
         train = inside[self.group_numbers[samples.z[inside]] >= 0]
         self.samples = samples = self.dataset.settle(train, device)
         encoding = self.dataset.fit_encoding(train)
-        counts = samples.cell_counts(train)[self.sources]
-        self.public_groups = list(itertools.compress(samples.groups, counts.sum((0, 1)) >= LEAST_ROWS))
-        self.caveats = [*samples.caveats, *self._left_out(args.test_envs, inside)]
+        group_sizes = samples.cell_counts(train).sum((0, 1))
+        self.public_groups = list(itertools.compress(samples.groups, group_sizes >= LEAST_ROWS))
+        self.caveats = [*samples.caveats, *self._left_out(args, inside)]
         self.data = DataInfo(
             self.dataset.shape_under(encoding),
             self.dataset.kind(job.hparams),
-            regrouped(counts, self.group_numbers),
+            regrouped(samples.cell_counts(train, weighted=True)[self.sources], self.group_numbers),
             args.steps or 0,
             encoding,
             photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
+            weighted=samples.weight is not None,
             cuda_graphs=args.cuda_graphs,
             adapting=adapting,
             bfloat16=not samples.is_table and devices.uses_bfloat16(job.hparams["precision"], self.device),
@@ -96,11 +89,17 @@ class JobRows:
             **samples.roles,
         }
 
-    def _left_out(self, test_envs: Sequence[int], inside: np.ndarray) -> Iterator[str]:
+    def _left_out(self, args: JobArgs, inside: np.ndarray) -> Iterator[str]:
         samples = self.samples
-        for env, name in enumerate(samples.domains):
-            if env not in self.sources and env not in test_envs:
-                yield f"the domain {name!r} is too small to train on"
+        for env in sorted({*source_envs(vars(args), len(samples.domains))} - {*self.sources}):
+            yield f"the domain {samples.domains[env]!r} is too small to train on"
+        sizes = np.bincount(samples.domain)
+        for env in args.test_envs:
+            if seen := sizes[env] - sum(map(len, self.splits[env])):
+                yield (
+                    f"{seen:,} of the {sizes[env]:,} rows of {samples.domains[env]!r} are not tested on, "
+                    "since their units are in its sources too"
+                )
         for group in np.unique(samples.z[inside]):
             if self.group_numbers[group] < 0:
                 yield f"the group {samples.groups[group]!r} is too small to train on"
@@ -122,7 +121,12 @@ class JobRows:
                 return digest(bins, encoding.block_sizes, *encoding.encode(samples.x[rows], samples.columns))
             return digest([digest(samples.x[part]) for part in np.array_split(rows, len(rows) // 256 + 1)])
 
-        return Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
+        found = Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
+        if samples.weight is not None:
+            found.weight = torch.from_numpy(samples.weight[rows]).to(self.device)
+        if samples.unit is not None and not stream:
+            found.unit = torch.from_numpy(samples.unit[rows]).to(self.device)
+        return found
 
 
 def _group_numbers(samples: Samples, sources: list[int], unlabeled: np.ndarray) -> np.ndarray:
