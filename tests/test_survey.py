@@ -85,7 +85,7 @@ def test_weights_reach_the_rows_and_are_no_input(tmp_path):
         ("person", None, {"unit": "person"}, "the unit 'person' is missing in 1 rows"),
         ("w", 1, {"unit": "site"}, "must name different columns"),
         ("w", 1, {"unit": "kind0"}, "every unit of 's0' is in a source too"),
-        ("w", 1, {"forward": True}, "no domain lies before 's0'"),
+        ("w", 1, {"forward": True}, "the first cannot be tested|no domain"),
         ("w", 1, {"domain_order": ["s1", "s0", "s3"]}, "lacks the domain 's2'"),
     ],
 )

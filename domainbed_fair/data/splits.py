@@ -66,8 +66,6 @@ def check_splits(samples: Samples, args: JobArgs) -> None:
             f"--forward needs the domains in order of time, and names such as {samples.domains[0]!r} do not "
             "plainly give one; list them with --domain_order, the earliest first"
         )
-    if args.forward and not source_envs(vars(args), len(samples.domains)):
-        raise UserError(f"no domain lies before {samples.domains[0]!r}; under --forward, test a later one")
     splits, sources = split_for_job(samples, args), trained_sources(samples.cell_counts(), args)
     if args.test_envs and not any(len(splits[env].inside) for env in args.test_envs):
         raise UserError(
@@ -82,9 +80,11 @@ def trained_sources(cell_counts: np.ndarray, args: JobArgs) -> list[int]:
 
     A batch has as many rows from each, so a tiny source among large ones would be learned by heart.
     """
-    sizes = {env: cell_counts[env].sum() for env in source_envs(vars(args), len(cell_counts))}
-    least = min(LEAST_SOURCE_ROWS, LEAST_SOURCE_SHARE * sum(sizes.values()) / len(sizes))
-    return [env for env, size in sizes.items() if size >= least]
+    sources = np.array(source_envs(vars(args), len(cell_counts)))
+    if not len(sources):
+        raise UserError("no domain is left to train on; under --forward, the first cannot be tested")
+    sizes = cell_counts.sum((1, 2))[sources]
+    return sources[sizes >= min(LEAST_SOURCE_ROWS, LEAST_SOURCE_SHARE * sizes.mean())].tolist()
 
 
 def trained_groups(sizes: np.ndarray) -> np.ndarray:

@@ -159,7 +159,7 @@ def source_envs(args: Mapping[str, Any], num_envs: int) -> list[int]:
     """The domains that a job with these arguments may train and validate on."""
     if args.get("forward") and args["test_envs"]:
         return list(range(min(args["test_envs"])))
-    return [env for env in range(num_envs) if env not in args["test_envs"]]
+    return sorted(set(range(num_envs)) - set(args["test_envs"]))
 
 
 def tested_envs(args: Mapping[str, Any]) -> list[int]:
