@@ -33,7 +33,7 @@ from domainbed_fair.generators.translators import Translators
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.lib.job_args import FEW_DOMAINS, LEAST_ROWS
 from domainbed_fair.optim import correlation_shift
 from domainbed_fair.optim.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
 from domainbed_fair.optim.parity import ParityCorrection, independence_weights
@@ -236,8 +236,7 @@ class IRM(ERM, replayed=True):
 
     def objective(self, batch: Batch) -> Terms:
         logits = self.predict(batch.x)
-        gradients = batch.split(losses.scale_gradients(logits, batch.y))
-        penalty = torch.stack([losses.irm_penalty(part) for part in gradients]).mean()
+        penalty = losses.irm_penalty(batch.by_part(losses.scale_gradients(logits, batch.y)))
         nll = F.cross_entropy(logits, batch.y)
         return {"loss": nll + self.penalty_weight() * penalty, "nll": nll, "penalty": penalty}
 
@@ -265,25 +264,31 @@ class Mixup(ERM):
     MIN_SOURCES = 2
 
     def objective(self, batch: Batch) -> Terms:
-        cycle = np.random.permutation(len(batch))
-        pairs = [(batch[a], batch[b]) for a, b in zip(cycle, np.roll(cycle, -1), strict=True)]
-        shares = np.random.beta(self.hparams["mixup_alpha"], self.hparams["mixup_alpha"], len(pairs)).tolist()
-        classes = self.hparams.data.num_classes
-        inputs, targets = [], []
-        for share, ((x, y), (other_x, other_y)) in zip(shares, pairs, strict=True):
-            inputs.append(other_x.lerp(x, share))
-            targets.append(losses.indicator(other_y, classes).lerp(losses.indicator(y, classes), share))
-        return {"loss": F.cross_entropy(self.predict(torch.cat(inputs)), torch.cat(targets))}
+        cycle, alpha = np.random.permutation(len(batch)), self.hparams["mixup_alpha"]
+        shares = batch.x.new_tensor(np.random.beta(alpha, alpha, len(batch)))
+
+        def blended(values: Tensor) -> Tensor:
+            own = batch.by_part(values)[cycle]
+            return own.roll(-1, 0).lerp(own, shares.view(-1, *[1] * values.ndim)).flatten(0, 1)
+
+        targets = blended(losses.indicator(batch.y, self.hparams.data.num_classes))
+        return {"loss": F.cross_entropy(self.predict(blended(batch.x)), targets)}
 
 
 class MLDG(ERM):
-    """First-order meta-learning across domains (Li et al., 2018). One source always stays meta-train."""
+    """First-order meta-learning across domains (Li et al., 2018). One source always stays meta-train.
+
+    Each meta-domain takes a pass of its own, so many sources are dealt at random into `FEW_DOMAINS` sets.
+    """
 
     HPARAMS = {"mldg_beta": LogUniform(0.1, 10, default=1.0), "n_meta_test": Choice([1, 2], default=2)}
     MIN_SOURCES = 2
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
-        domains = [minibatches[index] for index in np.random.permutation(len(minibatches))]
+        batch, order = Batch.of(minibatches), np.random.permutation(len(minibatches))
+        xs, ys = batch.by_part(batch.x), batch.by_part(batch.y)
+        sets = np.array_split(order, min(len(order), FEW_DOMAINS))
+        domains = [(xs[members].flatten(0, 1), ys[members].flatten()) for members in sets]
         held_out = min(self.hparams["n_meta_test"], len(domains) - 1)
         weights = dict(self.network.named_parameters())
         self.optimizer.zero_grad()
@@ -316,21 +321,21 @@ class CORAL(ERM, replayed=True):
     HPARAMS = {"mmd_gamma": LogUniform(0.1, 10, default=1.0)}
     MIN_SOURCES = 2
 
-    def distance(self, features: Sequence[Tensor]) -> Tensor:
-        return losses.mean_pairwise(losses.coral_distance, features)
+    def distance(self, features: Tensor) -> Tensor:
+        return losses.coral_penalty(features)
 
     def objective(self, batch: Batch) -> Terms:
         features = self.featurizer(batch.x)
         nll = F.cross_entropy(self.classifier(features), batch.y)
-        penalty = self.distance(batch.split(features))
+        penalty = self.distance(batch.by_part(features))
         return {"loss": nll + self.hparams["mmd_gamma"] * penalty, "nll": nll, "penalty": penalty}
 
 
 class MMD(CORAL, replayed=True):
     """Matches the domains' features by maximum mean discrepancy (Li et al., 2018)."""
 
-    def distance(self, features: Sequence[Tensor]) -> Tensor:
-        return losses.mean_mmd(features)
+    def distance(self, features: Tensor) -> Tensor:
+        return losses.mmd_penalty(features)
 
 
 class DANN(ERM, replayed=True):
@@ -680,7 +685,7 @@ class EIIL(IRM, replayed=True):
     def prepare(self, train: Rows) -> None:
         self.reference.fit(train)
         self.environment = (losses.scale_gradients(train.map(self.reference), train.y) > 0).long()
-        self.shares = losses.indicator(self.environment, 2).mean(0)
+        self.shares = train.totals(self.environment, 2).float() / len(train)
         if not self.shares.all():
             log.warning("EIIL found one environment only, so it falls back to ERM")
             self.environment, self.shares = torch.zeros_like(train.y), self.shares.sort(descending=True)[0]
@@ -745,14 +750,16 @@ class FTCS(ERM, replayed=True):
 
     def prepare(self, train: Rows) -> None:
         kept = correlation_shift.subsample(
-            2 * train.y + train.z, self.hparams["ftcs_kappa"], self.hparams["ftcs_slack"]
+            2 * train.y + train.z, self.hparams["ftcs_kappa"], self.hparams["ftcs_slack"], train.weight
         )
         self.rows = train.subset(kept)
-        self.group_shares = losses.cell_means(self.rows.z.float(), self.rows.y, 2)[0]
+        self.pooled = self.rows.cells(torch.zeros_like(self.rows.y), 1)
+        self.totals = self.rows.totals(2 * self.rows.y + self.rows.z, 4).view(2, 2).float()
+        self.group_shares = self.totals[:, 1] / self.totals.sum(1)
 
     def batches(self, train: Rows) -> Iterator[Batch]:
-        cells = Cells(2 * self.rows.y + self.rows.z, 4, train.generator)
-        positive_share = self.rows.y.float().mean()
+        cells = Cells(2 * self.rows.y + self.rows.z, 4, train.generator, self.rows.weight)
+        positive_share = self.totals[1].sum() / self.totals.sum()
         while True:
             for_label, for_group = torch.rand(
                 2, self.rows_a_step, generator=train.generator, device=train.device
@@ -767,7 +774,7 @@ class FTCS(ERM, replayed=True):
 
     def objective(self, batch: Batch) -> Terms:
         if self.phase():
-            seen = torch.randperm(len(self.rows), device=batch.x.device)[: self.hparams["ftcs_update_rows"]]
+            seen = self.pooled.draw(batch.y.new_zeros(self.hparams["ftcs_update_rows"]))
             logits, y, z = self.rows.map(self.predict, seen), self.rows.y[seen], self.rows.z[seen]
             direction = correlation_shift.fairbatch_direction(logits, y, z, self.hparams["fair_notion"])
             self.group_shares = (self.group_shares + self.hparams["ftcs_alpha"] * direction).clamp(0, 1)
@@ -978,13 +985,18 @@ class _Estimator(Algorithm):
 
     @classmethod
     def unsupported(cls, data: DataInfo) -> str | None:
+        if data.weighted and cls.UNFITTED is not None:
+            from domainbed_fair.adapters import estimators
+
+            if not estimators.takes_weights(cls.UNFITTED):
+                return "cannot use --weight, as its `fit` takes no sample_weight"
         return None if data.is_table else "needs a table, or images under freeze_backbone"
 
     def make_estimator(self) -> Any:
         return self.UNFITTED
 
     def row_weights(self, train: Rows) -> Tensor | None:
-        return getattr(train, "weight", None)
+        return train.weight
 
     def prepare(self, train: Rows) -> None:
         from domainbed_fair.adapters import estimators
@@ -1062,6 +1074,8 @@ class Fairlearn(GradientBoosting):
     def unsupported(cls, data: DataInfo) -> str | None:
         if not importlib.util.find_spec("fairlearn"):
             return "needs the fairlearn package: pip install 'domainbed_fair[fairlearn]'"
+        if data.weighted:
+            return "cannot use --weight, as fairlearn's reductions take no row weights"
         return "needs two classes" if data.num_classes != 2 else super().unsupported(data)
 
     def prepare(self, train: Rows) -> None:

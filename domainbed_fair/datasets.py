@@ -1,5 +1,6 @@
 """Every environment-indexed dataset, one short class each."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,10 +16,21 @@ from domainbed_fair.data.inputs import Inputs, image_inputs, table_inputs
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import Choice, Kind, LogUniform, Option, as_distribution
-from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.lib.errors import UserError, pick, plain
 from domainbed_fair.lib.files import stamp
 from domainbed_fair.lib.job_args import DataArgs
-from domainbed_fair.readers import census, embedding, faces, folder_layout, mnist, nysf, tables, yfcc
+from domainbed_fair.readers import (
+    acs_income,
+    census,
+    embedding,
+    faces,
+    folder_layout,
+    mnist,
+    nysf,
+    table_folders,
+    tables,
+    yfcc,
+)
 from domainbed_fair.readers.table import Table
 
 _CLASSES: dict[str, type["MultipleDomainDataset"]] = {}
@@ -42,15 +54,11 @@ def dataset_class_for(args: DataArgs) -> type["MultipleDomainDataset"]:
             raise plugins.refusal("dataset", args.dataset, "its ENVIRONMENTS must name two domains or more")
     elif not _is_file(path):
         dataset = get_dataset_class(args.dataset)
-    elif not path.exists():
-        raise UserError(f"there is no file {path}")
     else:
-        return _user_dataset(
-            DataArgs.of(vars(args) | {"dataset": path.resolve(), "data_dir": None}), stamp(path)
-        )
-    if args.table_flags:
-        raise UserError(f"{dataset.__name__} reads its own data; --{args.table_flags[0]} is for tables")
-    return dataset
+        files = [path] if folder_layout.has_layout(path) else table_folders.files_of(path)
+        own = DataArgs.of(vars(args) | {"dataset": path.resolve(), "data_dir": None})
+        return _user_dataset(own, tuple(map(stamp, files)))
+    return dataset.under(args)
 
 
 def spec_for(args: DataArgs) -> str:
@@ -98,7 +106,7 @@ class MultipleDomainDataset:
     def __init__(self, root: str | Path | None, test_envs: Sequence[int], hparams: Mapping[str, Any]) -> None:
         self.test_envs, self.settings = list(test_envs), self.data_settings(hparams)
         self._stored = _load(self.load, Path(root or DataArgs.data_dir).resolve(), *self.settings.items())
-        self.samples = self._stored
+        self.samples = self.named(self._stored)
         self.num_classes, self.num_groups = len(self.samples.classes), len(self.samples.groups)
 
     def __init_subclass__(cls, register: bool = True) -> None:
@@ -106,6 +114,13 @@ class MultipleDomainDataset:
         if register and cls.ENVIRONMENTS and not built_in:
             _CLASSES[cls.__name__] = cls
             DATASETS[:] = _CLASSES
+
+    @classmethod
+    def under(cls, args: DataArgs) -> type["MultipleDomainDataset"]:
+        """The class that serves these flags and their data folder."""
+        if args.table_flags:
+            raise UserError(f"{cls.__name__} reads its own data; --{args.table_flags[0]} is for tables")
+        return cls
 
     @classmethod
     def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
@@ -132,21 +147,25 @@ class MultipleDomainDataset:
         """Which family of defaults applies."""
         return cls.KIND
 
+    def named(self, samples: Samples) -> Samples:
+        """With the names to show, where the files hold codes. An exported model still reads the codes."""
+        return samples
+
     def settle(self, train: np.ndarray, device: torch.device) -> Samples:
         """Make `samples` what a job with these training rows reads."""
-        self.samples = self._stored.settled(train)
+        self.samples = self._stored.settled(train, self.test_envs)
         if self.settings.get("sensitive_input"):
             self.samples = tables.with_sensitive_input(self.samples)
         if self.settings.get("freeze_backbone"):
             self.samples = embedding.embedded(self.samples, self.settings, device)
+        self.samples = self.named(self.samples)
         return self.samples
 
     def fit_encoding(self, rows: np.ndarray) -> TableEncoding:
         if not self.samples.is_table:
             return TableEncoding(())
-        return TableEncoding.fit(
-            self.samples.x, rows, self.samples.columns, self.settings.get("quantile_bins", 0)
-        )
+        samples, bins = self.samples, self.settings.get("quantile_bins", 0)
+        return TableEncoding.fit(samples.x, rows, samples.columns, bins, samples.unit)
 
     def inputs(self, rows: np.ndarray, encoding: TableEncoding, device: torch.device) -> Inputs:
         if self.samples.is_table:
@@ -221,6 +240,51 @@ class ACSExcerpts(MultipleDomainDataset):
     @classmethod
     def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
         return census.read_acs(root / "ACS")
+
+
+class ACSIncome(MultipleDomainDataset):
+    """folktables' task: income above $50,000; groups by sex or race; domains by the states at hand."""
+
+    ENVIRONMENTS = acs_income.EXTRACT_STATES
+    DATA_HPARAMS = MultipleDomainDataset.DATA_HPARAMS | {"group": Option(["sex", "race"], default="sex")}
+
+    @classmethod
+    def files(cls, root: Path) -> list[Path]:
+        return acs_income.files_in(root / "ACSIncome")
+
+    @classmethod
+    def under(cls, args: DataArgs) -> type[MultipleDomainDataset]:
+        super().under(dataclasses.replace(args, sensitive=()))
+        groups = {"sex": "sex", "race": "race", "RAC1P": "race"}
+        chosen = (groups[pick("group", " ".join(args.sensitive), groups)],) if args.sensitive else ()
+        states = tuple(acs_income.states_in(cls.files(Path(args.data_dir))))
+        return _narrowed(cls, states, chosen)  # type: ignore[arg-type]
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return acs_income.read_acs_income(cls.files(root), settings["group"])
+
+    def named(self, samples: Samples) -> Samples:
+        names = acs_income.GROUP_NAMES[self.settings["group"]]
+        return dataclasses.replace(samples, groups=tuple(names.get(code, "Other") for code in samples.groups))
+
+
+class ACSIncomeSample(ACSIncome):
+    """2,000 people from each of 39 states. Ships with the package."""
+
+    @classmethod
+    def files(cls, root: Path) -> list[Path]:
+        return [acs_income.SAMPLE]
+
+
+class CensusKDD(MultipleDomainDataset):
+    """Income above $50,000 in 1994 and 1995; groups by sex; domains by major industry."""
+
+    ENVIRONMENTS = census.INDUSTRIES
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return census.read_kdd(root / "CensusKDD")
 
 
 class NYSF(MultipleDomainDataset):
@@ -304,7 +368,18 @@ def _is_plugin(name: str) -> bool:
 
 
 def _is_file(path: Path) -> bool:
-    return bool(path.suffix) or len(path.parts) > 1 or folder_layout.has_layout(path)
+    """A folder that is called like a built-in dataset is meant only if it has the layout of images."""
+    if path.suffix or len(path.parts) > 1 or folder_layout.has_layout(path) or table_folders.is_pattern(path):
+        return True
+    return path.is_dir() and plain(path.name) not in map(plain, _CLASSES)
+
+
+@functools.cache
+def _narrowed(parent: type[ACSIncome], states: tuple[str, ...], groups: tuple[str, ...]) -> type[ACSIncome]:
+    """With these states, and with no other group than the one that a flag has chosen, if any."""
+    only = {"group": Option(list(groups), default=groups[0])} if groups else {}
+    members = {"ENVIRONMENTS": list(states), "DATA_HPARAMS": parent.DATA_HPARAMS | only}
+    return type(parent.__name__, (parent,), members, register=False)
 
 
 @functools.lru_cache(maxsize=4)
@@ -314,13 +389,13 @@ def _load(load: Callable[..., Samples], root: Path, *settings: tuple[str, Any]) 
 
 
 @functools.lru_cache(maxsize=4)
-def _user_dataset(args: DataArgs, file_stamp: object) -> type[MultipleDomainDataset]:
+def _user_dataset(args: DataArgs, file_stamps: object) -> type[MultipleDomainDataset]:
     path = Path(args.dataset)
-    if path.is_dir() and not folder_layout.has_layout(path):
-        raise UserError(
-            f"{path} is a folder with no data.json; give a table, or see the docs on image folders"
-        )
-    rows = folder_layout.read_layout(path, args) if path.is_dir() else tables.read_user_table(args)
+    rows = (
+        folder_layout.read_layout(path, args)
+        if folder_layout.has_layout(path)
+        else tables.read_user_table(args)
+    )
 
     def read(cls: type, root: Path, settings: Mapping[str, Any]) -> Samples:
         if rows.is_table:
@@ -329,4 +404,5 @@ def _user_dataset(args: DataArgs, file_stamp: object) -> type[MultipleDomainData
 
     parent = MultipleDomainDataset if rows.is_table else ImageDataset
     members = {"ENVIRONMENTS": list(rows.domains), "read": classmethod(read)}
-    return type(path.name.split(".")[0] or path.name, (parent,), members, register=False)
+    named = next(place for place in (path, *path.parents) if not table_folders.is_pattern(place))
+    return type(named.name.split(".")[0] or named.name, (parent,), members, register=False)

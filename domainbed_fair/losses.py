@@ -4,12 +4,13 @@ A term over an empty group is skipped. Groups are handled by masks, so shapes ne
 no function here waits for the device, except `group_means`.
 """
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from domainbed_fair.lib.job_args import FEW_DOMAINS
 
 NOTIONS = {"demographic_parity": "dp", "equal_opportunity": "eopp_diff", "equalized_odds": "eo_diff"}
 
@@ -87,23 +88,37 @@ def scale_gradients(logits: Tensor, y: Tensor) -> Tensor:
 
 
 def irm_penalty(gradients: Tensor) -> Tensor:
-    """The unbiased estimate of one domain's squared `scale_gradients` mean, from even and odd rows."""
-    return gradients[::2].mean() * gradients[1::2].mean() if len(gradients) > 1 else gradients.sum() * 0
+    """The unbiased estimate of a domain's squared `scale_gradients` mean, from even and odd rows.
+
+    For domains × rows, it is averaged over the domains.
+    """
+    if gradients.shape[-1] < 2:
+        return gradients.sum() * 0
+    return (gradients[..., ::2].mean(-1) * gradients[..., 1::2].mean(-1)).mean()
 
 
-def coral_distance(a: Tensor, b: Tensor) -> Tensor:
-    """Mean squared difference of the means plus that of the covariances (Sun and Saenko, 2016); n × d."""
-    return (a.mean(0) - b.mean(0)).square().mean() + (_covariance(a) - _covariance(b)).square().mean()
+def coral_penalty(features: Tensor) -> Tensor:
+    """Mean squared difference of two domains' means plus that of their covariances (Sun and Saenko, 2016).
+
+    For domains × rows × d. The mean over all pairs is twice the variance over domains, so no pair is formed.
+    """
+    means = features.mean(1, keepdim=True)
+    covariances = (features - means).mT @ ((features - means) / max(features.shape[1] - 1, 1))
+    return 2 * (_mean_variance(means) + _mean_variance(covariances))
 
 
-def mean_pairwise(distance: Callable[[Tensor, Tensor], Tensor], parts: Sequence[Tensor]) -> Tensor:
-    return torch.stack([distance(a, b) for a, b in itertools.combinations(parts, 2)]).mean()
+def mmd_penalty(features: Tensor) -> Tensor:
+    """The biased MMD² with Gaussian kernels of γ = 1e-3 to 1e3 (Li et al., 2018), averaged over pairs.
 
-
-def mean_mmd(parts: Sequence[Tensor]) -> Tensor:
-    """The biased MMD² with Gaussian kernels of γ = 1e-3 to 1e3 (Li et al., 2018), averaged over pairs."""
-    within = torch.stack([_KernelMean.apply(_squared_distances(part, part)) for part in parts]).mean()
-    return 2 * (within - mean_pairwise(lambda a, b: _KernelMean.apply(_squared_distances(a, b)), parts))
+    For domains × rows × d. Above `FEW_DOMAINS`, the neighbours on a random circle stand for all pairs.
+    """
+    if (domains := len(features)) > FEW_DOMAINS:
+        first = torch.randperm(domains, device=features.device)
+        second = first.roll(1)
+    else:
+        first, second = torch.triu_indices(domains, domains, 1, device=features.device).unbind()
+    within = _KernelMean.apply(_squared_distances(features, features))
+    return 2 * (within - _KernelMean.apply(_squared_distances(features[first], features[second])))
 
 
 def least_squares(scores: Tensor, target: float) -> Tensor:
@@ -181,13 +196,14 @@ def reverse_gradient(features: Tensor, strength: Tensor | float) -> Tensor:
     return features.detach() + strength * (features.detach() - features)
 
 
-def _covariance(features: Tensor) -> Tensor:
-    centered = features - features.mean(0)
-    return centered.T @ centered / max(len(features) - 1, 1)
+def _mean_variance(values: Tensor) -> Tensor:
+    """The unbiased variance along the first axis, averaged over the others."""
+    return F.mse_loss(values, values.detach().mean(0).expand_as(values)) * (len(values) / (len(values) - 1))
 
 
 def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    return torch.addmm(a.square().sum(1, keepdim=True) + b.square().sum(1), a, b.T, alpha=-2).clamp(min=0)
+    squares = a.square().sum(2)[:, :, None] + b.square().sum(2)[:, None]
+    return torch.baddbmm(squares, a, b.mT, alpha=-2).clamp(min=0)
 
 
 class _KernelMean(torch.autograd.Function):

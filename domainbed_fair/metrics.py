@@ -1,17 +1,21 @@
 """Accuracy and fairness of predictions. A metric that needs an empty cell is None, never 0 or NaN.
 
-With more than two classes, each class is taken against the rest and the worst is reported.
+With more than two classes, each class is taken against the rest and the worst is reported. No
+class is then the positive one, so there is no selection rate.
 
 Figures are exact unless `least_rows` is given. With it, a group that has fewer rows is not compared, nor is a
 group's error rate that rests on fewer. A class that has fewer is passed over if two others remain.
+Weights make the figures, and plain rows say what is too small.
 """
 
+import itertools
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.job_args import LEAST_ROWS
 
 
@@ -21,6 +25,7 @@ class Metric:
     meaning: str
     higher_is_better: bool
     percent: bool = False
+    ranked: bool = True  # if not, neither direction is better
 
 
 METRICS = {
@@ -34,13 +39,24 @@ METRICS = {
     "eopp_diff": Metric("EOpp gap", "range of the groups' true-positive rates; 0 is fair", False),
     "eo_diff": Metric("EO gap", "mean of the ranges of true- and false-positive rates; 0 is fair", False),
     "v_acc": Metric("V_acc", "variance of the (group, label) cells' accuracies; 0 is fair", False),
+    "precision": Metric("precision", "share of the positive predictions that are right", True),
+    "recall": Metric("recall", "share of the positive rows that are predicted positive", True),
+    "selection_rate": Metric("selection rate", "share of positive predictions", True, ranked=False),
+    "average_precision": Metric("average precision", "precision, averaged over all recalls", True),
 }
 FAIRNESS_METRICS = ("dp", "dp_diff", "auc_fair", "eopp_diff", "eo_diff", "v_acc", "worst_group_acc")
-SCORE_METRICS = ("auroc", "auc_fair")  # all others follow from the counts
+SCORE_METRICS = ("auroc", "auc_fair", "average_precision")  # all others follow from the counts
 
 
 def evaluate(
-    y: ArrayLike, probabilities: ArrayLike, z: ArrayLike, least_rows: int = 0
+    y: ArrayLike,
+    probabilities: ArrayLike,
+    z: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    least_rows: int = 0,
+    threshold: float | None = None,
+    top: float | None = None,
 ) -> dict[str, float | None]:
     """Every metric of n labels, n × classes probabilities and n groups. Fairness needs two groups."""
     y, probabilities, z = np.asarray(y), np.asarray(probabilities), np.asarray(z)
@@ -54,49 +70,149 @@ def evaluate(
         raise ValueError(f"y must count the classes from 0 to {probabilities.shape[1] - 1}")
     if z.dtype.kind == "f" and np.isnan(z).any():
         raise ValueError("z has missing values")
+    if weights is not None:
+        weights = np.asarray(weights, float)
+        if weights.shape != y.shape or not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError("weights must be one finite number for each row, and none negative")
+        y, probabilities, z, weights = (values[weights > 0] for values in (y, probabilities, z, weights))
     groups, z = np.unique(z, return_inverse=True)
-    entry = measure(y.astype(np.intp), probabilities, z, max(len(groups), 2), least_rows)
-    return {name: entry[name] for name in METRICS}
+    rule = Rule.checked(threshold, top, probabilities.shape[1])
+    rows = Splits(y.astype(np.intp), z, max(len(groups), 2), np.array([len(y)]), weights)
+    measured = rows.measure(probabilities, rule.decide(probabilities, weights), least_rows)
+    return {name: listed(measured[name])[0] for name in METRICS}
 
 
-def measure(
-    y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int, least_rows: int = LEAST_ROWS
-) -> dict[str, Any]:
-    """What a record says about one split: every metric, and the `counts`. Groups are numbered from 0."""
-    counts = count(y, probabilities, z, num_groups)
-    values = from_counts(counts, least_rows) | from_scores(y, probabilities, z, num_groups, least_rows)
-    figures = {name: None if np.isnan(values[name]) else float(values[name]) for name in METRICS}
-    return figures | {"counts": counts.tolist()}
+def listed(values: np.ndarray) -> list:
+    """As JSON holds them, with None for NaN."""
+    undefined = np.isnan(values)
+    return (np.where(undefined, np.array(None), values) if undefined.any() else values).tolist()
 
 
-def count(y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int) -> np.ndarray:
-    """Rows by group × label × prediction."""
-    classes = probabilities.shape[1]
-    predicted = probabilities[:, 1] > probabilities[:, 0] if classes == 2 else probabilities.argmax(1)
-    cells = (z * classes + y) * classes + predicted
-    return np.bincount(cells, minlength=num_groups * classes**2).reshape(num_groups, classes, classes)
+@dataclass
+class Splits:
+    """Sets of rows that lie end to end. Each has its own figures, and all are measured at once."""
+
+    y: np.ndarray
+    z: np.ndarray  # counts the groups from 0
+    num_groups: int
+    sizes: np.ndarray  # a split may have no rows
+    weights: np.ndarray | None = None  # above 0
+    units: np.ndarray | None = None  # whose each row is, as a number from 0
+
+    def __post_init__(self) -> None:
+        self.split = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        self.bounds = np.r_[0, self.sizes.cumsum()]
+
+    def measure(
+        self, probabilities: np.ndarray, predicted: np.ndarray, least_rows: int = LEAST_ROWS
+    ) -> dict[str, np.ndarray]:
+        """By split: every metric, the `counts` and, where there are weights, their `totals`."""
+        classes = probabilities.shape[1]
+        cells = (self.z * classes + self.y) * classes + predicted
+        sums = {"counts": self._sums(cells, (self.num_groups, classes, classes))}
+        if self.weights is not None:
+            sums["totals"] = self._sums(cells, (self.num_groups, classes, classes), self.weights)
+        values = from_counts(sums["counts"], least_rows, totals=sums.get("totals"))
+        values |= self._from_scores(probabilities, sums["counts"].sum(-1), least_rows)
+        return {name: values[name] for name in METRICS} | sums
+
+    def effective_sizes(self) -> np.ndarray:
+        """By split × group: Kish's effective sample size, over the summed weights of the units."""
+        cells = self.split * self.num_groups + self.z
+        weights = np.ones(len(cells)) if self.weights is None else self.weights
+        num_cells = len(self.sizes) * self.num_groups
+        if self.units is not None:
+            pairs, pair_of_row = np.unique(self.units * num_cells + cells, return_inverse=True)
+            cells, weights = pairs % num_cells, np.bincount(pair_of_row, weights)
+        total, squares = (np.bincount(cells, values, num_cells) for values in (weights, weights**2))
+        return (total**2 / np.where(squares > 0, squares, 1)).reshape(-1, self.num_groups)
+
+    def _sums(
+        self, cells: np.ndarray, shape: tuple[int, ...], weights: np.ndarray | None = None
+    ) -> np.ndarray:
+        """By split × `shape`, for rows that are numbered within `shape`."""
+        width = math.prod(shape)
+        return np.bincount(self.split * width + cells, weights, len(self.sizes) * width).reshape(-1, *shape)
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def _from_scores(
+        self, probabilities: np.ndarray, labelled: np.ndarray, least_rows: int
+    ) -> dict[str, np.ndarray]:
+        """The metrics of rankings, from one sort for each class. `labelled` is split × group × label."""
+        classes = np.arange(probabilities.shape[1])[_positive_classes(probabilities.shape[1])]
+        common = _common_classes(labelled.sum(1).T, least_rows)[classes]
+        compared = labelled.sum(2) >= max(least_rows, 1)
+        by_class = [self._of_ranking(probabilities[:, label], label, compared) for label in classes]
+        auroc, precision, group_auc = np.stack(by_class, 1)
+        return {
+            "auroc": auroc.min(0, where=common, initial=1),
+            "average_precision": precision.min(0, where=common, initial=1),
+            "auc_fair": group_auc.max(0, where=common, initial=0),
+        }
+
+    def _of_ranking(self, scores: np.ndarray, label: int, compared: np.ndarray) -> np.ndarray:
+        """AUROC, average precision, and the AUC of the two compared groups that lie furthest apart."""
+        order, descending = np.empty(len(scores), np.intp), -scores
+        for start, end in itertools.pairwise(self.bounds.tolist()):
+            order[start:end] = start + descending[start:end].argsort()
+        scores, positive, z = scores[order], self.y[order] == label, self.z[order]
+        weights = np.ones(len(order)) if self.weights is None else self.weights[order]
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = (scores[1:] != scores[:-1]) | (self.split[1:] != self.split[:-1])
+        ranks = is_new.cumsum() - 1  # tied rows of a split share one
+        rank_bounds = np.searchsorted(np.flatnonzero(is_new), self.bounds).tolist()
+
+        def ahead(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """For each row, the members' weight at or above it in its split, and that with ties halved."""
+            tied = np.bincount(ranks, weights * members).astype(float, copy=False)
+            running = np.empty_like(tied)
+            for start, end in itertools.pairwise(rank_bounds):  # apart, so no split rounds another's sums
+                tied[start:end].cumsum(out=running[start:end])
+            return running[ranks], (running - tied / 2)[ranks]
+
+        hits, outranked = ahead(positive)
+        negatives, positives = self._sums(positive, (2,), weights).T
+        auroc = self._sums(positive, (2,), weights * outranked)[:, 0] / (positives * negatives)
+        precisions = hits / (hits + ahead(~positive)[0])
+        average_precision = self._sums(positive, (2,), weights * precisions)[:, 1] / positives
+
+        group_auc, totals = np.full(len(self.sizes), np.nan), self._sums(z, (self.num_groups,), weights)
+        for group in np.flatnonzero(compared[:, :-1].any(0)):
+            wins = self._sums(z, (self.num_groups,), weights * ahead(z == group)[1])
+            aucs = np.where(compared & compared[:, [group]], wins / (totals * totals[:, [group]]), np.nan)
+            group_auc = np.fmax(group_auc, np.fmax.reduce(np.maximum(aucs, 1 - aucs)[:, group + 1 :], 1))
+        return np.stack([auroc, average_precision, group_auc])
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def from_counts(
-    counts: np.ndarray, least_rows: int = 0, least_in_cell: int | None = None
+    counts: np.ndarray,
+    least_rows: int = 0,
+    least_in_cell: int | None = None,
+    totals: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """The metrics of decisions, for counts of shape … × group × label × prediction. Undefined is NaN.
 
-    `least_in_cell` takes the place of `least_rows` for classes and error rates.
+    `least_in_cell` takes the place of `least_rows` for classes and error rates. `totals` are the summed
+    weights of the same rows.
     """
     least_in_cell = least_rows if least_in_cell is None else least_in_cell
-    counts = np.moveaxis(counts, (-3, -2, -1), (0, 1, 2)).copy()  # NumPy sums short leading axes far faster
-    classes = np.arange(counts.shape[1])
-    labelled, predicted, correct = counts.sum(2), counts.sum(1), counts[:, classes, classes]
-    group_sizes, class_sizes = labelled.sum(1, keepdims=True), labelled.sum(0)
-    compared, common = group_sizes >= max(least_rows, 1), _common_classes(class_sizes, least_in_cell)
-    positives, others = _positive_classes(len(classes)), group_sizes - labelled
+    counts = _cells_first(counts)
+    totals = counts if totals is None else _cells_first(totals)
+    classes, positives = np.arange(counts.shape[1]), _positive_classes(counts.shape[1])
+    rows = counts.sum(2)
+    group_rows = rows.sum(1, keepdims=True)
+    compared, common = group_rows >= max(least_rows, 1), _common_classes(rows.sum(0), least_in_cell)
+    large, others_large = rows >= least_in_cell, group_rows - rows >= least_in_cell
 
-    cell_accuracy, large = correct / labelled, labelled >= least_in_cell
+    labelled, predicted, correct = totals.sum(2), totals.sum(1), totals[:, classes, classes]
+    group_sizes, class_sizes = labelled.sum(1, keepdims=True), labelled.sum(0)
+    cell_accuracy, recall = correct / labelled, correct.sum(0) / class_sizes
     low_rate, high_rate = _extremes(predicted / group_sizes, compared)
     low_hits, high_hits = _extremes(cell_accuracy, compared & large)
-    low_alarms, high_alarms = _extremes((predicted - correct) / others, compared & (others >= least_in_cell))
+    false_alarms = (predicted - correct) / (group_sizes - labelled)
+    low_alarms, high_alarms = _extremes(false_alarms, compared & others_large)
+    selection_rate = predicted.sum(0)[1] / class_sizes.sum(0)
     worst = np.fmax if least_in_cell else np.maximum  # `fmax` passes over a class with too few large cells
 
     whole_groups = compared & (large | ~common).all(1, keepdims=True)
@@ -105,36 +221,17 @@ def from_counts(
     variance = ((cell_accuracy - mean_cell) ** 2).sum((0, 1), where=cells) / cells.sum((0, 1))
     return {
         "acc": correct.sum((0, 1)) / class_sizes.sum(0),
-        "balanced_acc": (correct.sum(0) / class_sizes).mean(0, where=common),
+        "balanced_acc": recall.sum(0, where=common) / common.sum(0),
         "worst_group_acc": np.where(enough, cell_accuracy.min((0, 1), where=cells, initial=1), np.nan),
         "dp": np.where(common, low_rate / high_rate, 1)[positives].min(0),
         "dp_diff": np.where(common, high_rate - low_rate, 0)[positives].max(0),
         "eopp_diff": worst.reduce((high_hits - low_hits)[positives]),
         "eo_diff": worst.reduce((high_hits - low_hits + high_alarms - low_alarms)[positives] / 2),
         "v_acc": np.where(enough, variance, np.nan),
+        "precision": np.where(common, correct.sum(0) / predicted.sum(0), 1)[positives].min(0),
+        "recall": np.where(common, recall, 1)[positives].min(0),
+        "selection_rate": np.where(len(classes) == 2, selection_rate, np.nan),
     }
-
-
-@np.errstate(invalid="ignore", divide="ignore")
-def from_scores(
-    y: np.ndarray, probabilities: np.ndarray, z: np.ndarray, num_groups: int, least_rows: int = 0
-) -> dict[str, np.ndarray]:
-    """The two metrics of rankings, from one sort for each class. Undefined is NaN."""
-    classes = probabilities.shape[1]
-    positives = _positive_classes(classes)
-    common = _common_classes(np.bincount(y, minlength=classes), least_rows)
-    compared = np.bincount(z, minlength=num_groups) >= max(least_rows, 1)
-    compared_pairs = np.triu(np.outer(compared, compared), 1)
-    aurocs, group_aucs = [], []
-    for positive in np.arange(classes)[positives][common[positives]]:
-        scores = np.ascontiguousarray(probabilities[:, positive])
-        order = scores.argsort()
-        ranks = np.zeros(len(scores), np.intp)  # of the sorted scores; ties share one
-        np.cumsum(np.diff(scores[order]) != 0, out=ranks[1:])
-        aurocs.append(_pairwise_auc(ranks, (y[order] == positive).astype(np.intp), 2)[0, 1])
-        pairs = _pairwise_auc(ranks, z[order], num_groups)[compared_pairs]
-        group_aucs.append(np.maximum(pairs, 1 - pairs).max() if len(pairs) else np.nan)
-    return {"auroc": np.min(aurocs), "auc_fair": np.max(group_aucs)}
 
 
 @np.errstate(invalid="ignore")
@@ -154,6 +251,11 @@ def accuracy_ceiling(label_counts: np.ndarray, dp: np.ndarray) -> np.ndarray:
     return 1 - np.maximum(loss, 0)
 
 
+def _cells_first(counts: np.ndarray) -> np.ndarray:
+    """NumPy sums short leading axes far faster."""
+    return np.moveaxis(counts, (-3, -2, -1), (0, 1, 2)).copy()
+
+
 def _positive_classes(num_classes: int) -> slice:
     return slice(1, 2) if num_classes == 2 else slice(None)
 
@@ -168,13 +270,3 @@ def _extremes(rates: np.ndarray, compared: np.ndarray) -> tuple[np.ndarray, np.n
     enough = compared.sum(0) >= 2
     low, high = np.where(compared, rates, 1).min(0), np.where(compared, rates, 0).max(0)
     return np.where(enough, low, np.nan), np.where(enough, high, np.nan)
-
-
-def _pairwise_auc(ranks: np.ndarray, sets: np.ndarray, num_sets: int) -> np.ndarray:
-    """At [a, b] for a < b, the chance that a row of set b outranks one of set a; a tie counts half."""
-    wins = np.zeros((num_sets, num_sets))
-    for lower in range(num_sets - 1):
-        tied = np.bincount(ranks, weights=sets == lower)
-        wins[lower] = np.bincount(sets, weights=(tied.cumsum() - tied / 2)[ranks], minlength=num_sets)
-    sizes = np.bincount(sets, minlength=num_sets)
-    return wins / np.outer(sizes, sizes)

@@ -21,7 +21,7 @@ RULES = {
     "leave_one_out": "leave-one-domain-out validation",
     "oracle": "the oracle (validation rows of the test domain; not a fair comparison)",
 }
-GAIN_KEPT = 0.75  # of the best candidate's accuracy over the majority predictor's
+GAIN_KEPT = 0.75  # of the best candidate's accuracy over a blind guess's
 CLEARLY = 2  # standard errors
 ROUNDING = 1e-12
 
@@ -54,11 +54,10 @@ class Selected:
     env: int
     validation: np.ndarray  # each metric's mean over the validation domains where it is defined
     constant: bool  # it predicts one class for all validation rows
-    by_balanced_accuracy: bool  # no candidate was clearly better than the majority predictor
+    by_balanced_accuracy: bool  # no candidate was clearly better than a blind guess
     unmeasured: bool  # its fairness metric is undefined on the validation rows
     pooled: bool  # no validation domain could measure its metric alone, so their rows were pooled
     draws: int  # how many it was chosen from
-    majority: int  # the sources' commonest class
 
     @property
     def step(self) -> int:
@@ -67,6 +66,15 @@ class Selected:
     @property
     def test_counts(self) -> np.ndarray | None:
         return None if self.run.counts is None else self.run.counts[self.checkpoint, self.env, IN]
+
+    @property
+    def test_totals(self) -> np.ndarray | None:
+        return None if self.run.totals is None else self.run.totals[self.checkpoint, self.env, IN]
+
+    @property
+    def test_sizes(self) -> np.ndarray | None:
+        """Each group's effective sample size."""
+        return None if self.run.effective is None else self.run.effective[self.checkpoint, self.env, IN]
 
     def splits(self, metric: str) -> list[tuple[int, int]]:
         """The test rows or, for `source_acc` and the like, the sources' validation rows."""
@@ -99,66 +107,77 @@ _Draws = list[tuple[Run, list[_Splits]]]  # each draw's job, and the splits that
 class _Candidates:
     """A table with one row for each (draw, checkpoint). Every array is one of its columns."""
 
-    def __init__(self, draws: _Draws, majority: int, last_only: bool = False) -> None:
-        self.run, self.majority_class, self.draws = draws[0][0], majority, len(draws)
+    def __init__(self, draws: _Draws, last_only: bool = False) -> None:
+        self.run, self.draws = draws[0][0], len(draws)
         self.places: list[tuple[Run, int]] = []
-        values, counts = [], []  # candidate × validation split × …
+        spans = []
         for run, splits in draws:
             end = min(len(run.values), *(len(split.run.values) for split in splits))
-            start = end - 1 if last_only else 0
-            self.places += [(run, checkpoint) for checkpoint in range(start, end)]
-            values.append(np.hstack([r.values[start:end, e, part] for r, e, part in splits]))
-            if found := [r.counts[start:end, e, part] for r, e, part in splits if r.counts is not None]:
-                counts.append(np.hstack(found))
-        # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
-        self.scores = mean_where_defined(np.concatenate(values), 1)
-        self.constant = self.untrained = np.zeros(len(self.places), bool)
-        self.majority = self.margin = self.chance = 0.0
-        self.pooled: list[str] = []  # metrics
-        self.has_counts = bool(counts)
-        if self.has_counts:
-            by_split = np.concatenate(counts)
-            large = by_split[0].sum((1, 2, 3)) >= LEAST_ROWS
-            if np.isnan(self.scores).all(0).any():
-                _, once_each = np.unique(np.hstack([split.envs for split in draws[0][1]]), return_index=True)
-                pooled = by_split[:, once_each].sum(1)
-                self._pool_what_no_split_measures(by_split[0], pooled)
-                if not large.any():
-                    by_split, large = pooled[:, None], np.array([True])
-            self._compare_with_majority(by_split[:, large])
+            spans.append(slice(end - 1 if last_only else 0, end))
+            self.places += [(run, checkpoint) for checkpoint in range(spans[-1].start, end)]
 
-    def _pool_what_no_split_measures(self, example: np.ndarray, pooled: np.ndarray) -> None:
+        def gathered(name: str) -> np.ndarray:
+            """An array of the runs, by candidate × validation split × …"""
+            return np.concatenate(
+                [
+                    np.hstack([getattr(run, name)[span, envs, part] for run, envs, part in splits])
+                    for span, (_, splits) in zip(spans, draws, strict=True)
+                ]
+            )
+
+        # Scores are averaged over domains. Pooling their rows would let opposite gaps cancel.
+        self.scores = mean_where_defined(gathered("values"), 1)
+        self.constant = self.untrained = np.zeros(len(self.places), bool)
+        self.blind = self.margin = self.chance = 0.0  # a blind guess's accuracy, and how far it may be out
+        self.pooled: list[str] = []  # metrics
+        self.has_counts = self.run.counts is not None
+        self.accuracy = np.nan_to_num(self.column("acc"), nan=-1)
+        if self.has_counts:
+            counts, totals, sizes = gathered("counts"), gathered("totals"), gathered("effective")[0].sum(1)
+            large = counts[0].sum((1, 2, 3)) >= LEAST_ROWS
+            if np.isnan(self.scores).all(0).any():
+                _, once = np.unique(np.hstack([split.envs for split in draws[0][1]]), return_index=True)
+                self._pool_what_no_split_measures(counts[0], counts[:, once].sum(1), totals[:, once].sum(1))
+                if not large.any():
+                    totals, sizes = totals[:, once].sum(1, keepdims=True), sizes[once].sum(keepdims=True)
+                    large = np.array([True])
+            self._compare_with_blind_guess(totals[:, large].sum(2), sizes[large])
+
+    def _pool_what_no_split_measures(
+        self, example: np.ndarray, counts: np.ndarray, totals: np.ndarray
+    ) -> None:
         # A model that never errs is undefined only for want of rows.
         possible = measured(example.sum(-1, keepdims=True) * np.eye(example.shape[-1]), self.run.header)
-        for name, values in from_counts(pooled, LEAST_ROWS, least_in_cell(self.run.header)).items():
+        for name, values in from_counts(counts, LEAST_ROWS, least_in_cell(self.run.header), totals).items():
             if np.isnan(possible[name]).all() and np.isnan(self.column(name)).all():
                 self.scores[:, METRIC_INDEX[name]] = values
                 self.pooled.append(name)
 
-    def _compare_with_majority(self, counts: np.ndarray) -> None:
-        predicted, labels = np.einsum("csglp->cp", counts), counts[0].sum((1, 3))
-        shares = labels[:, self.majority_class] / labels.sum(1)
-        self.majority, self.chance = shares.mean(), 1 / labels.shape[1]
-        self.margin = CLEARLY * np.sqrt((shares * (1 - shares) / labels.sum(1)).sum()) / len(labels)
-        self.constant = np.count_nonzero(predicted, axis=1) < 2
+    def _compare_with_blind_guess(self, totals: np.ndarray, sizes: np.ndarray) -> None:
+        """For totals by candidate × split × label × prediction, and each split's effective size."""
+        staked = totals * self.run.rule.stakes(totals.shape[-1])[:, None]
+        labels = staked[0].sum(2)
+        self.accuracy = np.nan_to_num(self.column("acc"), nan=-1)
+        if self.run.rule.threshold:
+            self.accuracy = (staked.trace(0, 2, 3) / labels.sum(1)).mean(1)
+        shares = labels @ blind_guess(self.run) / labels.sum(1)
+        self.blind, self.chance = shares.mean(), 1 / labels.shape[1]
+        self.margin = CLEARLY * np.sqrt((shares * (1 - shares) / sizes).sum()) / len(labels)
+        self.constant = np.count_nonzero(totals.sum((1, 2)), axis=1) < 2
         # Random weights are not constant, so they would stand for a run that collapsed, and look fair.
         steps = np.array([run.series["step"][checkpoint] for run, checkpoint in self.places])
-        self.untrained = (steps == 0) & ~self.beats_majority
+        self.untrained = (steps == 0) & ~self.beats_blind_guess
 
     def column(self, metric: str) -> np.ndarray:
         return self.scores[:, METRIC_INDEX[metric]]
 
     @property
-    def accuracy(self) -> np.ndarray:
-        return np.nan_to_num(self.column("acc"), nan=-1)
+    def beats_blind_guess(self) -> np.ndarray:
+        return self.accuracy - self.blind > self.margin
 
     @property
-    def beats_majority(self) -> np.ndarray:
-        return self.accuracy - self.majority > self.margin
-
-    @property
-    def none_beats_majority(self) -> bool:
-        return self.has_counts and not self.beats_majority.any()
+    def none_beats_blind_guess(self) -> bool:
+        return self.has_counts and not self.beats_blind_guess.any()
 
 
 class _Policy:
@@ -166,7 +185,7 @@ class _Policy:
 
     def __init__(self, table: _Candidates, metric: str | None, balanced: bool) -> None:
         self.table, self.metric = table, metric
-        self.accuracy, floor = table.accuracy, table.majority
+        self.accuracy, floor = table.accuracy, table.blind
         if balanced and not np.isnan(table.column("balanced_acc")).any():
             self.accuracy, floor = table.column("balanced_acc"), table.chance
         best = self.accuracy[~(table.constant | table.untrained)].max(initial=-1)
@@ -217,7 +236,8 @@ def select(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> Se
 
 def select_all(runs: Sequence[Run], rule: str, criterion: Criterion) -> dict[int, Selected]:
     """As `select`, for every domain that the rule gives a choice."""
-    jobs, chosen = _Jobs(runs), {}
+    jobs = _Jobs(runs)
+    chosen: dict[int, Selected] = {}
     for fold in jobs.by_fold:
         for envs, table in jobs.tables(fold, rule, fold):
             choice = next(_ranked(table, envs[0], criterion))
@@ -234,7 +254,7 @@ def ranking(runs: Sequence[Run], env: int, rule: str, criterion: Criterion) -> I
 
 
 def _ranked(table: _Candidates, env: int, criterion: Criterion) -> Iterator[Selected]:
-    balanced = criterion.name == "fair" and table.none_beats_majority
+    balanced = criterion.name == "fair" and table.none_beats_blind_guess
     policy = _Policy(table, criterion.metric_for(table.run), balanced)
     rows = np.arange(len(table.places))
     while len(rows):
@@ -248,7 +268,6 @@ def _ranked(table: _Candidates, env: int, criterion: Criterion) -> Iterator[Sele
             unmeasured=bool(policy.unmeasured[row]),
             pooled=(policy.metric or "acc") in table.pooled and not policy.unmeasured[row],
             draws=table.draws,
-            majority=table.majority_class,
         )
         rows = rows[rows != row]
 
@@ -258,11 +277,11 @@ def worth_keeping(run: Run) -> list[int]:
 
     The run tests a domain or a fold, and may be unfinished: a step that is left out never comes back.
     """
-    table = _Candidates([(run, [_Splits(run, run.sources, OUT)])], majority_class(run))
+    table = _Candidates([(run, [_Splits(run, run.sources, OUT)])])
     rows, metric = np.arange(len(table.places)), Criterion().metric_for(run)
     kept = {_Policy(table, None, balanced=False).best(rows)}
-    # Other draws can do two things: beat the majority predictor where this one does not, and raise the bar.
-    for balanced in {False, table.none_beats_majority}:
+    # Other draws can do two things: beat a blind guess where this one does not, and raise the bar.
+    for balanced in {False, table.none_beats_blind_guess}:
         policy = _Policy(table, metric, balanced)
         for bar in [policy.bar, *policy.accuracy[policy.accuracy > policy.bar], np.inf]:
             policy.bar = bar
@@ -270,9 +289,15 @@ def worth_keeping(run: Run) -> list[int]:
     return [run.series["step"][row] for row in sorted(kept)]
 
 
-def majority_class(run: Run) -> int:
-    """The commonest label in the run's sources."""
-    return 0 if run.counts is None else int(run.counts[0, run.sources, OUT].sum((0, 1, 3)).argmax())
+def source_labels(run: Run) -> np.ndarray:
+    """The totals of the sources' validation rows, by label."""
+    assert run.totals is not None
+    return run.totals[0, run.sources, OUT].sum((0, 1, 3))
+
+
+def blind_guess(run: Run) -> np.ndarray:
+    """How often each class is given by the run's decision rule at its best without a model."""
+    return run.rule.blind_guess(source_labels(run))
 
 
 class _Jobs:
@@ -295,11 +320,10 @@ class _Jobs:
         """The candidates for those of the fold's domains, and which domains each table serves."""
         runs = list(self.by_fold[fold].values())
         if rule == "oracle":
-            majority = majority_class(runs[0])
             for env in envs:
-                yield [env], _Candidates([(run, [_Splits(run, [env], OUT)]) for run in runs], majority, True)
+                yield [env], _Candidates([(run, [_Splits(run, [env], OUT)]) for run in runs], last_only=True)
         elif draws := [(run, splits) for run in runs if (splits := self._validation(run, fold, rule))]:
-            yield envs, _Candidates(draws, majority_class(draws[0][0]))
+            yield envs, _Candidates(draws)
 
     def _validation(self, run: Run, fold: tuple[int, ...], rule: str) -> list[_Splits]:
         """The splits that judge a run under the rule; none if a job that it needs has not finished."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from domainbed_fair import algorithms
+from domainbed_fair import algorithms, metrics
 from domainbed_fair.__main__ import main
 from domainbed_fair.lib.job_args import JobArgs
 from domainbed_fair.readers import synthetic
@@ -102,6 +102,13 @@ def validation(training, metric, last=1):
 
 def first_batch(training):
     return next(training.algorithm.batches(training.train))
+
+
+def measure(y, probabilities, z, num_groups):
+    """What a record says of one split."""
+    rows = metrics.Splits(y, z, num_groups, np.array([len(y)]))
+    found = rows.measure(probabilities, probabilities.argmax(1))
+    return {name: metrics.listed(values)[0] for name, values in found.items()}
 
 
 def weights(module):

@@ -212,7 +212,7 @@ def _trained(name, flags, hparams):
         return None
     training = Training(pairing.job((0,), 0, 0, None))
     if name in algorithms.BUILT_IN:
-        training.rows.measured.clear()  # measuring is the protocol's
+        training.evaluate = dict  # measuring is the protocol's
     list(training.run())
     return training
 

@@ -96,11 +96,22 @@ def test_prediction_divergence_is_kl_and_never_underflows():
     assert losses.prediction_divergence(1000 * a, 1000 * b).isfinite()
 
 
-def test_coral():
-    a, b = torch.randn(30, 4), 2 * torch.randn(20, 4)
-    expected = (a.mean(0) - b.mean(0)).square().mean() + np.square(np.cov(a.T) - np.cov(b.T)).mean()
-    assert losses.coral_distance(a, b) == close(expected, rel=1e-5)
-    assert losses.coral_distance(a, a) == 0
+def test_coral_is_the_mean_over_all_pairs():
+    parts = (torch.randn(5, 30, 4) * torch.arange(1, 6)[:, None, None]).double()
+    expected = [
+        (a.mean(0) - b.mean(0)).square().mean() + np.square(np.cov(a.T) - np.cov(b.T)).mean()
+        for a, b in itertools.combinations(parts, 2)
+    ]
+    assert losses.coral_penalty(parts) == close(np.mean(expected), rel=1e-5)
+    assert losses.coral_penalty(parts[[0, 0]]) == 0
+    assert torch.autograd.gradcheck(losses.coral_penalty, parts[:3, :5].requires_grad_())
+
+
+def test_sampled_mmd_is_unbiased():
+    torch.manual_seed(0)
+    parts = torch.randn(12, 6, 3) + torch.rand(12, 1, 1)
+    exact = np.mean([losses.mmd_penalty(parts[list(pair)]) for pair in itertools.combinations(range(12), 2)])
+    assert np.mean([losses.mmd_penalty(parts) for _ in range(300)]) == close(exact, rel=0.005)
 
 
 def test_mmd_and_its_gradient():
@@ -112,9 +123,9 @@ def test_mmd_and_its_gradient():
     expected = np.mean(
         [kernel(a, a) + kernel(b, b) - 2 * kernel(a, b) for a, b in itertools.combinations(parts, 2)]
     )
-    assert losses.mean_mmd(parts).item() == close(expected)
-    assert losses.mean_mmd([parts[0], parts[0]]).item() == pytest.approx(0, abs=1e-12)
-    assert torch.autograd.gradcheck(lambda *parts: losses.mean_mmd(parts), parts)
+    assert losses.mmd_penalty(torch.stack(parts)).item() == close(expected)
+    assert losses.mmd_penalty(torch.stack([parts[0], parts[0]])).item() == pytest.approx(0, abs=1e-12)
+    assert torch.autograd.gradcheck(lambda *parts: losses.mmd_penalty(torch.stack(parts)), parts)
 
 
 def test_gaussian_divergence():

@@ -4,6 +4,7 @@ import fairlearn.metrics as fair
 import numpy as np
 import pytest
 import sklearn.metrics as sk
+from helpers import measure
 
 from domainbed_fair import metrics
 
@@ -108,10 +109,7 @@ def test_one_group_leaves_fairness_undefined():
 
 def test_a_group_with_no_rows_is_not_compared():
     y, probabilities, z = random_case(0, 2, 2)
-    found = metrics.from_counts(metrics.count(y, probabilities, 2 * z, 4)) | metrics.from_scores(
-        y, probabilities, 2 * z, 4
-    )
-    assert {name: float(value) for name, value in found.items()} == pytest.approx(
+    assert {name: measure(y, probabilities, 2 * z, 4)[name] for name in metrics.METRICS} == pytest.approx(
         metrics.evaluate(y, probabilities, z)
     )
 

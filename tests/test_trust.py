@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import refusal, succeed
+from helpers import measure, refusal, succeed
 
 import domainbed_fair
 from domainbed_fair import metrics
@@ -68,7 +68,7 @@ def records(*models, sizes=(USUAL,) * 3, env=0, name="ERM", base=0.0, trial=0, d
             y = (unfair(merit, z) + 0.5 * luck + base > 0).astype(int)
             for line, model in zip(lines, models, strict=True):
                 yes = 1 / (1 + np.exp(-model(merit + base, z)))
-                entry = metrics.measure(y, np.c_[1 - yes, yes], z, 3) | {"profit": 7.5 + domain}
+                entry = measure(y, np.c_[1 - yes, yes], z, 3) | {"profit": 7.5 + domain}
                 line |= {f"env{domain}_{part}_{key}": value for key, value in entry.items()}
     return lines
 

@@ -88,8 +88,8 @@ def test_algorithms_py_is_as_released():
 
 
 def test_changed_numbers_are_caught_and_a_new_version_admits_them(monkeypatch):
-    distance, split = losses.coral_distance, rows.split_environment
-    monkeypatch.setattr(losses, "coral_distance", lambda *pair: 1.1 * distance(*pair))
+    distance, split = losses.coral_penalty, rows.split_environment
+    monkeypatch.setattr(losses, "coral_penalty", lambda *pair: 1.1 * distance(*pair))
     (complaint,) = record_versions.complaints(RECORDED, record_versions.measure(["CORAL"]))
     assert complaint.startswith("CORAL: its numbers have changed")
     monkeypatch.setattr(algorithms.CORAL, "VERSION", 100, raising=False)

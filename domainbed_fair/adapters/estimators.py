@@ -72,6 +72,10 @@ def fit(
         if values is not None
         for keyword in _keywords(estimator, name)
     }
+    if weights is not None and not takes_weights(estimator):
+        raise UserError(
+            f"{type(final_step(estimator)).__name__}.fit takes no sample_weight, so it cannot use weights"
+        )
     inputs = _inputs(x, encoding, estimator)
     try:
         with one_thread(), sklearn.config_context(enable_metadata_routing=False):
@@ -113,6 +117,10 @@ def settings(estimator: Any) -> str:
         if hasattr(estimator, "get_params"):
             texts += [f"{name}={value!r}" for name, value in estimator.get_params().items()]
     return digest(type(estimator).__name__, [re.sub(r" at 0x\w+", "", text) for text in texts])
+
+
+def takes_weights(estimator: Any) -> bool:
+    return any(_keywords(final_step(estimator), "sample_weight"))
 
 
 def final_step(estimator: Any) -> Any:

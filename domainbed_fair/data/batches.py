@@ -1,11 +1,13 @@
 """Rows on the job's device, and batches drawn from them by indexing."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from domainbed_fair.data.inputs import Inputs
@@ -13,6 +15,7 @@ from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
 
 STEPS_DRAWN_AT_ONCE = 50
+TICKETS = 1 << 40
 
 
 @dataclass
@@ -51,6 +54,12 @@ class Batch(Sequence[tuple[Tensor, Tensor]]):
         """Cut any per-row tensor into the batch's parts."""
         return values.split(list(self.sizes))
 
+    def by_part(self, values: Tensor) -> Tensor:
+        """Any per-row tensor as parts × rows × …. Parts that differ in size are cut to the smallest."""
+        if (rows := min(self.sizes)) == max(self.sizes):
+            return values.unflatten(0, (len(self.sizes), rows))
+        return torch.stack([part[:rows] for part in self.split(values)])
+
     def with_x(self, x: Tensor) -> "Batch":
         batch = copy.copy(self)
         batch.x = x
@@ -86,17 +95,33 @@ class _Pairs(Batch):
 class Cells:
     """Draws positions of rows from chosen cells, with replacement and without leaving the device."""
 
-    def __init__(self, cell_of_row: Tensor, num_cells: int, generator: torch.Generator | None = None) -> None:
+    def __init__(
+        self,
+        cell_of_row: Tensor,
+        num_cells: int,
+        generator: torch.Generator | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        """Within its cell, a row is drawn in proportion to its weight."""
         self.order = cell_of_row.argsort(stable=True)
         self.counts = torch.bincount(cell_of_row, minlength=num_cells)
         self.starts = self.counts.cumsum(0) - self.counts
         self.filled = self.counts.nonzero().flatten()
         self.generator = generator
+        self.weight_before = None if weights is None else F.pad(weights[self.order].cumsum(0), (1, 0))
 
     def draw(self, cells: Tensor) -> Tensor:
         """One row from each of `cells`. An empty cell gives an arbitrary row."""
-        offsets = self._integers(1 << 40, cells.shape) % self.counts[cells].clamp(min=1)
-        return self.order[(self.starts[cells] + offsets).clamp(max=len(self.order) - 1)]
+        tickets, starts, counts = self._integers(TICKETS, cells.shape), self.starts[cells], self.counts[cells]
+        if self.weight_before is None:
+            places = starts + tickets % counts.clamp(min=1)
+        else:
+            low, high = self.weight_before[starts], self.weight_before[starts + counts]
+            places = torch.searchsorted(
+                self.weight_before, low.lerp(high, tickets.double() / TICKETS), right=True
+            )
+            places = (places - 1).minimum(starts + counts - 1)  # against rounding
+        return self.order[places.clamp(0, len(self.order) - 1)]
 
     def draw_evenly(self, count: int) -> Tensor:
         """Rows from cells that are all equally likely, however many rows they hold."""
@@ -116,7 +141,7 @@ class Rows:
     domain: Tensor
     x_digest: Callable[[], str]  # slow for images, so only first stages ask
     generator: torch.Generator | None = field(default=None, repr=False)  # the stream that draws batches
-    weight: Tensor | None = None  # of each row, if the table has weights
+    weight: Tensor | None = None  # of each row, if the table has weights; batches follow them already
     unit: Tensor | None = None  # whose each row is, if the table says
 
     def __len__(self) -> int:
@@ -140,17 +165,32 @@ class Rows:
             domain,
             lambda: digest(self.x_digest(), positions.cpu().numpy()),
             self.generator,
+            None if self.weight is None else self.weight[positions],
         )
+
+    def cells(self, cell_of_row: Tensor, num_cells: int) -> Cells:
+        """A sampler that follows the rows' weights. It draws from torch's stream, not from the batches'."""
+        return Cells(cell_of_row, num_cells, None, self.weight)
+
+    def totals(self, cell_of_row: Tensor, num_cells: int) -> Tensor:
+        """The rows, or their weights, in each cell."""
+        return torch.bincount(cell_of_row, self.weight, num_cells)
+
+    @functools.cached_property
+    def _pooled(self) -> Cells:
+        return Cells(torch.zeros_like(self.y), 1, self.generator, self.weight)
 
     def sample(self, count: int) -> Batch:
         """Rows from the pooled domains."""
+        if self.weight is not None:
+            return self.take(self._pooled.draw(self.y.new_zeros(count)))
         return self.take(torch.randint(len(self), (count,), generator=self.generator, device=self.device))
 
     def batches(self, batch_size: int, part_of_row: Tensor, balanced: bool = False) -> Iterator[Batch]:
         """Endless batches of `batch_size` rows from each part; if `balanced`, classes are equally likely."""
         classes = int(self.y.max()) + 1 if balanced else 1
         parts = int(part_of_row.max()) + 1
-        cells = Cells(part_of_row * classes + self.y % classes, parts * classes, self.generator)
+        cells = Cells(part_of_row * classes + self.y % classes, parts * classes, self.generator, self.weight)
         wanted = torch.arange(parts, device=self.device).repeat_interleave(batch_size)
         wanted = wanted.expand(STEPS_DRAWN_AT_ONCE, -1)
         present = (cells.counts.view(parts, classes) > 0).float()
@@ -184,7 +224,7 @@ class Partners:
     def __init__(self, rows: Rows, same_domain: bool) -> None:
         self.rows, self.same_domain = rows, same_domain
         self.classes, self.domains = int(rows.y.max()) + 1, int(rows.domain.max()) + 1
-        self.cells = Cells(rows.domain * self.classes + rows.y, self.domains * self.classes)
+        self.cells = rows.cells(rows.domain * self.classes + rows.y, self.domains * self.classes)
 
     def __call__(self, batch: Batch) -> Tensor:
         moves = 0 if self.same_domain else torch.randint_like(batch.domain, 1, max(self.domains, 2))

@@ -16,12 +16,13 @@ from domainbed_fair import datasets
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.deploy import models
 from domainbed_fair.lib import devices, outputs
-from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.lib.errors import UserError, listed, pick
 from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.hashing import without_paths
 from domainbed_fair.lib.job_args import Arguments, JobArgs
 from domainbed_fair.model_selection import RULES, Criterion, Selected, select
 from domainbed_fair.readers import embedding
+from domainbed_fair.readers.table_folders import is_pattern
 from domainbed_fair.records.finding import Sweep, inputs_of, named_files, places_of
 from domainbed_fair.records.job_folders import LAST_MODEL, JobFolder
 from domainbed_fair.records.runs import IN, OUT, Record, Run
@@ -198,11 +199,12 @@ def _choose(experiment: Experiment, label: str, args: ExportArgs) -> Selected:
         env = environment_index(args.test_env, tuple(experiment.environments))
         rule = pick("selection", args.selection, RULES)
     elif args.all_domains:
-        env = min((run.args["test_envs"] for run in runs), key=lambda envs: (len(envs), envs), default=[0])[0]
+        tested = [env for run in runs for env in run.tested] or [0]
+        env = max(tested) if runs and runs[0].args.get("forward") else min(tested)
         rule = "all_sources"
     else:
         raise UserError(
-            f"give --test_env ({', '.join(experiment.environments)}), or --all_domains for deployment"
+            f"give --test_env ({listed(experiment.environments)}), or --all_domains for deployment"
         )
     if choice := select(runs, env, rule, Criterion(args.criterion, args.fairness_metric)):
         return choice
@@ -250,7 +252,7 @@ def _found(recorded: str, sweep: Sweep, flag: str | None = None) -> str:
     (file,) = named_files({"dataset": recorded}, {})
     suffix = f":{recorded.rpartition(':')[2]}" if ".py:" in recorded else ""
     for place in places_of(file, sweep):
-        if place.exists():
+        if place.exists() or (is_pattern(place) and place.parent.is_dir() and place.is_absolute()):
             return f"{place.resolve()}{suffix}"
     remedy = f"give {flag}" if flag else "put it in either"
     raise UserError(f"{file.name} is needed, and is neither in {sweep.folder} nor in this folder; {remedy}")

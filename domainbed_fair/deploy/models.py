@@ -154,6 +154,8 @@ class Model:
 def _describe(training: Training) -> dict[str, Any]:
     """Names no folder, and gives no count or metric of fewer than `LEAST_ROWS` rows."""
     job, data, record = training.job, training.data, training.records[-1]
+    with own_random_streams():
+        threshold = training.threshold()
     metrics = {}
     for env, name in enumerate(record["environments"]):
         for part, role in _ROLES["held_out" if name in job.held_out else "source"].items():
@@ -170,6 +172,7 @@ def _describe(training: Training) -> dict[str, Any]:
             for key, value in job.hparams.items()
         },
         "held_out": list(job.held_out),
+        "threshold": threshold,
         "schema": training.rows.samples.schema,
         "data": {
             **vars(data),

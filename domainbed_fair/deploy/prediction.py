@@ -11,28 +11,35 @@ import numpy as np
 import pandas as pd
 
 from domainbed_fair import metrics
+from domainbed_fair.decisions import Rule
 from domainbed_fair.deploy.models import Model
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs, several
 from domainbed_fair.readers import images, tables
-from domainbed_fair.readers.cells import Categories
 from domainbed_fair.readers.flagged import MOST_DOMAINS
 from domainbed_fair.readers.new_rows import NewRows, schema_from_rows
 from domainbed_fair.readers.schema import Schema
 from domainbed_fair.readers.table import Table
-from domainbed_fair.readers.table_files import read_table
+from domainbed_fair.readers.table_folders import read_tables
 
 log = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 512
-NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair")
+NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 Rows: TypeAlias = pd.DataFrame | str | Path | Sequence[str | Path]
 Figures: TypeAlias = dict[str, float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictArgs(DataArgs):
+    threshold: float | None = None  # either takes the place of the model's own rule
+    top: float | None = None
 
 
 @dataclass
 class Scored:
     probabilities: np.ndarray  # NaN for a row whose image is unreadable
+    decisions: np.ndarray  # -1 for such a row
     class_values: Sequence[Any]
     copied: dict[str, Any]
     pooled: Figures = field(default_factory=dict)
@@ -42,30 +49,35 @@ class Scored:
 class Predictor(Model):
     """An exported model. Each method takes a DataFrame, a table's path, or image files and folders.
 
-    `flags` are those of the `predict` command that say how a file is written, such as `decimal`.
+    `flags` are those of the `predict` command, such as `top` or `decimal`.
     """
 
     def predict(self, rows: Rows, keep: str | Sequence[str] = (), **flags: Any) -> pd.DataFrame:
         """A prediction and the class probabilities for each row, in order. `keep` copies columns over."""
-        scored = self.score(rows, keep, DataArgs.checked(flags))
+        scored = self.score(rows, keep, PredictArgs.checked(flags))
         scores = self.as_frame(scored, scored.class_values)
         return scores.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else scores
 
     def evaluate(self, rows: Rows, **flags: Any) -> Figures:
         """The metrics that the rows' label and sensitive columns allow, over all rows."""
-        return self.score(rows, (), DataArgs.checked(flags)).pooled
+        return self.score(rows, (), PredictArgs.checked(flags)).pooled
 
     def evaluate_by_domain(self, rows: Rows, **flags: Any) -> dict[str, Figures]:
         """The same for each domain. A gap in one can vanish among all."""
-        return self.score(rows, (), DataArgs.checked(flags)).by_domain
+        return self.score(rows, (), PredictArgs.checked(flags)).by_domain
 
-    def score(self, rows: Rows, keep: str | Sequence[str], flags: DataArgs) -> Scored:
+    def score(self, rows: Rows, keep: str | Sequence[str], flags: PredictArgs) -> Scored:
+        rule = Rule.checked(flags.threshold, flags.top, len(self.info["classes"]))
+        if rule == Rule():
+            rule = Rule(self.info.get("threshold"))
         table, folder = self._table(rows, flags)
         stored = self.info["schema"]
         if table is None:
             sources = _image_sources(rows)
             values = stored.get("class_values", self.info["classes"])
-            return Scored(self._of_images(sources), values, {"image": list(map(str, sources))})
+            probabilities = self._of_images(sources)
+            copied: dict[str, Any] = {"image": list(map(str, sources))}
+            return Scored(probabilities, _decided(rule, probabilities), values, copied)
         if not len(table):
             raise UserError("the input has no rows")
         copied = {name: _copy(name, table, rows) for name in map(table.find, map(str, several(keep)))}
@@ -81,14 +93,13 @@ class Predictor(Model):
             )
         else:
             probabilities = self.probabilities(*new_rows.inputs(self.data.encoding))
-        scored = Scored(probabilities, schema.class_values, copied)
-        _measure(scored, new_rows.labels(self.info["classes"]), new_rows.groups(), new_rows.domains())
+        scored = Scored(probabilities, _decided(rule, probabilities), schema.class_values, copied)
+        _measure(scored, new_rows, new_rows.labels(self.info["classes"]))
         return scored
 
     def as_frame(self, scored: Scored, class_values: Sequence[Any]) -> pd.DataFrame:
         probabilities = scored.probabilities
-        predictions = np.array(class_values, object)[probabilities.argmax(1)]
-        predictions[np.isnan(probabilities[:, 0])] = None
+        predictions = np.array([*class_values, None], object)[scored.decisions]
         scores = {"prediction": pd.Series(predictions, dtype=object)}
         if scores["prediction"].notna().all():
             scores["prediction"] = scores["prediction"].infer_objects()
@@ -105,9 +116,9 @@ class Predictor(Model):
         if self.image_size and (others or first.is_dir() or first.suffix.lower() in images.SUFFIXES):
             return None, Path()
         if others:
-            raise UserError("give one table at a time")
+            raise UserError("give one table, a folder of them, or a pattern in quotes")
         inputs = [self._image_column] if self.image_size else self.data.encoding.names
-        table = read_table(first, inputs, flags.columns, every_row=True)
+        table = read_tables(first, inputs, flags.columns, every_row=True)
         for note in table.notes:
             log.info("%s", note)
         return table, first.parent
@@ -140,9 +151,14 @@ def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
     return pd.Series(values.to_pylist(), dtype=object if values.null_count else None)
 
 
-def _measure(
-    scored: Scored, y: np.ndarray | None, groups: Categories | None, domains: Categories | None
-) -> None:
+def _decided(rule: Rule, probabilities: np.ndarray) -> np.ndarray:
+    decisions, scored = np.full(len(probabilities), -1), ~np.isnan(probabilities[:, 0])
+    decisions[scored] = rule.decide(probabilities[scored])
+    return decisions
+
+
+def _measure(scored: Scored, new_rows: NewRows, y: np.ndarray | None) -> None:
+    groups, domains, weights = new_rows.groups(), new_rows.domains(), new_rows.weights()
     has_labels, has_groups = (
         y is not None and (y >= 0).any(),
         groups is not None and (groups.codes >= 0).any(),
@@ -150,11 +166,14 @@ def _measure(
     everyone = np.zeros(len(scored.probabilities), np.intp)
     y = y if y is not None and has_labels else everyone
     z = groups.codes if groups and has_groups else everyone
-    usable = ~np.isnan(scored.probabilities[:, 0]) & (y >= 0) & (z >= 0)
+    usable = (scored.decisions >= 0) & (y >= 0) & (z >= 0)
     if not (has_labels or has_groups) or not usable.any():
         return
     if not usable.all():
         log.info("The metrics leave out %d rows that lack a label, a group or an image", (~usable).sum())
+    if weights is not None:
+        log.info("The metrics are weighted by %r", new_rows.schema.weight)
+        usable &= weights > 0
     shown = [
         name
         for name in metrics.METRICS
@@ -166,8 +185,15 @@ def _measure(
             sizes = zip(groups.names, groups.counts(rows), strict=True)
             if small := [repr(name) for name, size in sizes if 0 < size < LEAST_ROWS]:
                 log.info("Too small to measure%s: the group %s", place, ", ".join(small[:10]))
-        measured = metrics.evaluate(y[rows], scored.probabilities[rows], z[rows], least_rows=LEAST_ROWS)
-        return {name: measured[name] for name in shown}
+        own = metrics.Splits(
+            y[rows],
+            z[rows],
+            max(z.max() + 1, 2),
+            np.array([len(rows)]),
+            None if weights is None else weights[rows],
+        )
+        measured = own.measure(scored.probabilities[rows], scored.decisions[rows])
+        return {name: metrics.listed(measured[name])[0] for name in shown}
 
     scored.pooled = figures(np.flatnonzero(usable), "")
     if domains and len(domains.names) <= MOST_DOMAINS:

@@ -18,12 +18,13 @@ from domainbed_fair.lib.job_args import JobArgs
 from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting.tables import Cell, Grid
 from domainbed_fair.sweeps import machine
-from domainbed_fair.training.jobs import Pairing
+from domainbed_fair.training.jobs import Job, Pairing
 
 SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and DomainBed have
 SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
 ROLES = {"label": "label", "sensitive": "group", "domain": "site"}
 TRIALS = 6
+SOURCES, ROWS_A_STEP = (10, 100), 1000
 
 
 class Benchmark:
@@ -56,6 +57,24 @@ class Benchmark:
     def tables(self) -> Grid:
         inputs = {rows: self._table(rows) for rows in self.table_sizes}
         return self._algorithms("a table", inputs, SAME_NETWORK, self._scaled(100, 2))
+
+    def domains(self) -> Grid:
+        """Both sizes have the same rows in all, and the same rows a step."""
+        grid = Grid(
+            f"Milliseconds a step on one core, with {ROWS_A_STEP:,} rows a step",
+            ["Algorithm", *(f"{count} sources" for count in SOURCES), "ratio"],
+        )
+        steps = self._scaled(100, 2)
+        for name in (name for name in self.names if algorithms.get_algorithm_class(name).ITERATIVE):
+            times = []
+            for sources in SOURCES:
+                args = self._table(max(self.table_sizes[0], 40 * SOURCES[-1]), sources + 1)
+                if job := _job(name, args, {"batch_size": ROWS_A_STEP // sources}, steps):
+                    times.append(
+                        1000 * timing.apart(timing.time_algorithm, job, self.folder / job.id)[0][0][0]
+                    )
+            grid.rows += [_cells(name, *times, times[1] / times[0])] if times else []
+        return grid
 
     def images(self) -> Grid:
         inputs = {rows: self._images(rows) for rows in self.image_counts}
@@ -102,31 +121,23 @@ class Benchmark:
         columns = [f"{name}, {size:,} rows" for size in inputs for name in ("step", "first stage", "MB")]
         grid = Grid(f"Milliseconds a step on one core, on {title}", ["Algorithm", *columns])
         grid.notes = ["A first stage's time includes its set-up and its quality report."]
-        lengths = {
-            "hparams": hparams | {"pretrain_steps": steps},
-            "steps": steps + 1,
-            "checkpoint_freq": steps,
-        }
         for name in self.names:
             if not algorithms.get_algorithm_class(name).ITERATIVE:
                 grid.notes.append(f"{name} takes no steps.")
                 continue
             figures: list[Any] = []
             for args in inputs.values():
-                pairing = Pairing(JobArgs.of(vars(args) | lengths | {"algorithm": name}))
-                pairing.load_data()
-                if not pairing.unsupported([0]):
-                    job = pairing.job((0,), 0, 0, None)
+                if job := _job(name, args, hparams, steps):
                     (step, stage), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
-                    has_stage = "pretrain_steps" in pairing.overrides
+                    has_stage = "pretrain_steps" in job.hparams
                     figures += [1000 * step, 1000 * stage / steps if has_stage else None, memory]
             grid.rows += [_cells(name, *figures)] if figures else []
         return grid
 
-    def _table(self, rows: int) -> JobArgs:
-        path = self.folder / f"table{rows}.csv"
+    def _table(self, rows: int, domains: int = DOMAINS) -> JobArgs:
+        path = self.folder / f"table{rows}-{domains}.csv"
         if not path.exists():
-            timing.apart(timing.write_table, path, rows)
+            timing.apart(timing.write_table, path, rows, domains)
         return JobArgs(dataset=str(path), device=self.device, **synthetic.TABLE_FLAGS)
 
     def _images(self, rows: int) -> JobArgs:
@@ -145,6 +156,14 @@ class Benchmark:
 
     def _sizes(self, small: int) -> tuple[int, int]:
         return self._scaled(small, 100), 10 * self._scaled(small, 100)
+
+
+def _job(name: str, args: JobArgs, hparams: dict[str, Any], steps: int) -> Job | None:
+    """None if the algorithm does not take this data."""
+    lengths = {"hparams": hparams | {"pretrain_steps": steps}, "steps": steps + 1, "checkpoint_freq": steps}
+    pairing = Pairing(JobArgs.of(vars(args) | lengths | {"algorithm": name}))
+    pairing.load_data()
+    return None if pairing.unsupported([0]) else pairing.job((0,), 0, 0, None)
 
 
 def _command(words: str, **flags: Any) -> tuple[float, timing.Megabytes]:

@@ -13,7 +13,7 @@ from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.diagnostics import shift
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import JobArgs
+from domainbed_fair.lib.job_args import FEW_DOMAINS, JobArgs
 from domainbed_fair.records.job_folders import RESULTS, JobFolder
 from domainbed_fair.records.runs import IN, METRIC_INDEX, OUT, Run, read_records
 from domainbed_fair.reporting.tables import Cell, Grid, formatted
@@ -43,7 +43,8 @@ class Description:
         every_row = np.arange(len(self.dataset.samples.y))
         self.fingerprint = self.dataset.samples.fingerprint
         self.samples = self.dataset.settle(every_row, devices.resolve_device(args.device))
-        self.counts = self.samples.cell_counts()
+        self.counts = self.samples.cell_counts(weighted=True)
+        self.sizes = np.bincount(self.samples.domain)
 
     def dependence(self) -> Grid:
         """The paper's Table 3."""
@@ -59,11 +60,11 @@ class Description:
             else "Share of each class in each group"
         )
         grid = Grid(title, ["Domain", "rows", *names, "ratio", "difference", "majority"])
-        for name, counts in zip(samples.domains, self.counts, strict=True):
+        for name, size, counts in zip(samples.domains, self.sizes, self.counts, strict=True):
             truth = metrics.from_counts(counts.T[..., None] * np.eye(len(counts)))
             rates = (counts[y, z] / counts[:, z].sum() if counts[:, z].any() else np.nan for y, z in columns)
             figures = (*rates, truth["dp"], truth["dp_diff"], counts.sum(1).max() / counts.sum())
-            texts = name, f"{counts.sum():,}", *(formatted(float(figure), "dp") for figure in figures)
+            texts = name, f"{size:,}", *(formatted(float(figure), "dp") for figure in figures)
             grid.rows.append([Cell.of(text) for text in texts])
         grid.notes = [
             "ratio (lowest over highest share) and difference are the labels' own DP and DP gap; majority is "
@@ -73,13 +74,20 @@ class Description:
 
     def shifts(self) -> Grid:
         covariate, labels = self._distances(with_labels=False), shift.label_distances(self.counts)
-        rates = self.counts / np.maximum(self.counts.sum(1, keepdims=True), 1)
+        rates = self.counts / np.where(totals := self.counts.sum(1, keepdims=True), totals, 1)
         gaps = rates[..., None] - rates[..., None, :]  # domain × class × group × group
-        grid = Grid("Shift between domains", ["Pair", "covariate", "(y, z) shares", "dependence"])
-        for a, b in itertools.combinations(range(len(self.counts)), 2):
-            figures = covariate[a, b], labels[a, b], np.abs(gaps[a] - gaps[b]).max()
-            pair = f"{self.samples.domains[a]} - {self.samples.domains[b]}"
-            grid.rows.append([Cell.of(pair), *(Cell.of(f"{figure:.2f}") for figure in figures)])
+        dependence = np.array([np.abs(gaps - own).max((1, 2, 3)) for own in gaps])
+        shifts, names = np.stack([covariate, labels, dependence], 2), self.samples.domains
+        if len(names) > FEW_DOMAINS:
+            title, first = "Median shift from each domain to the others", "Domain"
+            found = {name: np.median(np.delete(shifts[a], a, 0), 0) for a, name in enumerate(names)}
+        else:
+            title, first = "Shift between domains", "Pair"
+            pairs = itertools.combinations(range(len(names)), 2)
+            found = {f"{names[a]} - {names[b]}": shifts[a, b] for a, b in pairs}
+        grid = Grid(title, [first, "covariate", "(y, z) shares", "dependence"])
+        for name, figures in found.items():
+            grid.rows.append([Cell.of(name), *(Cell.of(f"{figure:.2f}") for figure in figures)])
         grid.notes = [
             "covariate and (y, z) shares are Jensen-Shannon distances, from 0 (alike) to 0.83 (no overlap); "
             "dependence is the change in the signed gap between the groups' label rates.",
@@ -91,7 +99,7 @@ class Description:
         if run.header["fingerprint"] != self.fingerprint:
             raise UserError("the data has changed since this run")
         gaps, targets = run.values[-1, ..., METRIC_INDEX["dp_diff"]], run.args["test_envs"]
-        sources = [env for env in range(len(gaps)) if env not in targets]
+        sources = run.sources
         distances = self._distances(with_labels=True)
         grid = Grid(
             f"Terms of FEDORA's Theorem 2 for {run.algorithm} at its last step",
@@ -110,7 +118,7 @@ class Description:
 
     def _distances(self, with_labels: bool) -> np.ndarray:
         samples, encoding = self.samples, self.dataset.encoding
-        if self.counts.sum((1, 2)).min() < 3:
+        if self.sizes.min() < 3:
             raise UserError("a domain has fewer than 3 rows, too few to measure a shift")
         inputs = self.dataset.inputs(np.arange(len(samples.y)), encoding, torch.device("cpu"))
         y, z, domain = (torch.from_numpy(values).long() for values in (samples.y, samples.z, samples.domain))

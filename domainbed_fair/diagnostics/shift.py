@@ -61,7 +61,7 @@ def estimated_distances(
 def label_distances(cell_counts: np.ndarray) -> np.ndarray:
     """Between each pair of domains' (y, z) shares. These are counted, not estimated."""
     shares = cell_counts.reshape(len(cell_counts), -1).astype(float)
-    return np.nan_to_num(np.array([[jensenshannon(a, b) for b in shares] for a in shares]))
+    return np.nan_to_num(np.array([jensenshannon(own[None], shares, axis=1) for own in shares]))
 
 
 def bound_terms(

@@ -106,11 +106,11 @@ def bare_loop(rows: int, steps: int) -> list[float]:
     return [time.perf_counter() - started]
 
 
-def write_table(path: Path, rows: int) -> list[float]:
+def write_table(path: Path, rows: int, domains: int) -> list[float]:
     import pyarrow as pa
     import pyarrow.csv
 
-    pyarrow.csv.write_csv(pa.Table.from_pandas(synthetic.biased_frame(rows, COLUMNS, 0, DOMAINS)), path)
+    pyarrow.csv.write_csv(pa.Table.from_pandas(synthetic.biased_frame(rows, COLUMNS, 0, domains)), path)
     return []
 
 

@@ -1,5 +1,6 @@
 """What all first stages share: one seeded, cached and resumable training loop."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Hashable
@@ -77,7 +78,8 @@ class FirstStage(nn.Module):
 
     def fit(self, train: Rows) -> None:
         """Take the weights from the cache, training them first if need be. No random stream moves."""
-        labels = (getattr(train, name).cpu().numpy() for name in self.READS)
+        read = self.READS if train.weight is None else (*self.READS, "weight")
+        labels = (getattr(train, name).cpu().numpy() for name in read)
         # The seed leaves the versions out, so that raising one changes no result by itself.
         seed = digest(type(self).__name__, without_paths(self.hparams), train.x_digest(), *labels)
         versions = PROTOCOL, version_of(type(self))
@@ -94,7 +96,7 @@ class FirstStage(nn.Module):
 
     def _build(self, train: Rows, seed: str, folder: Path) -> None:
         started = time.perf_counter()
-        train = Rows(train.inputs, train.y, train.z, train.domain, train.x_digest)  # off the job's stream
+        train = dataclasses.replace(train, generator=None)  # off the job's stream
         with torch.random.fork_rng([train.device] if train.device.type == "cuda" else []):
             torch.manual_seed(seed_from(seed))
             stage = type(self)(self.hparams).to(train.device)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses
-from domainbed_fair.data.batches import Cells, Rows
+from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import HParams
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.generators.reference import Auxiliary
@@ -57,7 +57,7 @@ class FarconAutoencoder(FirstStage):
 
     def start(self, train: Rows) -> None:
         self.auxiliary.fit(train)
-        self.cells = Cells(train.y * self.data.num_groups + train.z, self.data.cell_counts[0].size)
+        self.cells = train.cells(train.y * self.data.num_groups + train.z, self.data.cell_counts[0].size)
         self.optimizer = self.adam(
             self.encoder, self.decoder, self.head, weight_decay=1e-4, amsgrad=True, betas=(0.9, 0.999)
         )

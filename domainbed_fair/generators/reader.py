@@ -48,4 +48,4 @@ def weight_decay(data: DataInfo) -> float:
 def balanced_cells(rows: Rows, data: DataInfo) -> Cells:
     """The (domain, class, group) cells. Drawn evenly, none of the three tells another."""
     cells = (rows.domain * data.num_classes + rows.y) * data.num_groups + rows.z
-    return Cells(cells, data.cell_counts.size)
+    return rows.cells(cells, data.cell_counts.size)

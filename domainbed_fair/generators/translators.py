@@ -15,6 +15,8 @@ from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.generators import blocks
 from domainbed_fair.generators.base import Generator
 from domainbed_fair.lib.distributions import Option
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import FEW_DOMAINS
 from domainbed_fair.networks import perceptron
 from domainbed_fair.optim.optimization import descend
 
@@ -114,6 +116,10 @@ class Translators(Generator):
     def __init__(self, hparams: HParams) -> None:
         super().__init__(hparams)
         self.star = hparams["fatdm_translator"] == "stargan"
+        if not self.star and self.data.num_domains > FEW_DOMAINS:
+            raise UserError(
+                f"cyclegan needs a network for each pair, so it takes {FEW_DOMAINS} sources at most"
+            )
         family = StarGAN if self.star else CycleGAN
         self.within_label, self.within_cell = family(self.data, self.width), family(self.data, self.width)
 
@@ -123,7 +129,9 @@ class Translators(Generator):
     def start(self, train: Rows) -> None:
         strata = train.y, train.y * self.data.num_groups + train.z
         size = self.data.cell_counts.size
-        self.samplers = [Cells(stratum * self.data.num_domains + train.domain, size) for stratum in strata]
+        self.samplers = [
+            train.cells(stratum * self.data.num_domains + train.domain, size) for stratum in strata
+        ]
         self.optimizer = self.adam(self.within_label.generators, self.within_cell.generators)
         self.critic_optimizer = self.adam(self.within_label.critics, self.within_cell.critics)
 

@@ -10,6 +10,8 @@ from domainbed_fair.lib.errors import UserError, unknown
 
 TASKS = ("domain_generalization", "domain_adaptation")
 UNLABELED_FRACTION = 0.5
+FEW_DOMAINS = 8  # up to so many are held out one at a time, paired exactly, and shown side by side
+FAIRNESS_LEVEL = 0.8  # the four-fifths rule
 LEAST_ROWS = 20  # fewer are too few to measure, and too few to hide a person among
 
 
@@ -99,8 +101,7 @@ class JobArgs(DataArgs):
         for name, least in ("steps", 1), ("checkpoint_freq", 1), ("trial_seed", 0), ("hparams_seed", 0):
             if (value := getattr(self, name)) is not None and value < least:
                 raise UserError(f"--{name} must be at least {least}, not {value}")
-        if not 0 < self.holdout_fraction < 1:
-            raise UserError(f"--holdout_fraction must lie between 0 and 1, not {self.holdout_fraction}")
+        check_shares(holdout_fraction=self.holdout_fraction)
         if not 0 <= (self.uda_holdout_fraction or 0) < 1 or (
             self.adapting and self.uda_holdout_fraction == 0
         ):
@@ -153,6 +154,12 @@ class LaunchOptions(Arguments):
         for name, value in vars(self).items():
             if isinstance(value, int) and value < (least := int(name != "slurm_gpus")):
                 raise UserError(f"--{name} must be at least {least}, not {value}")
+
+
+def check_shares(**flags: float | None) -> None:
+    for name, value in flags.items():
+        if value is not None and not 0 < value < 1:
+            raise UserError(f"--{name} must lie between 0 and 1, not {value}")
 
 
 def source_envs(args: Mapping[str, Any], num_envs: int) -> list[int]:

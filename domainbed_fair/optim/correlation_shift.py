@@ -37,12 +37,12 @@ def shifted_proportions(proportions: np.ndarray, wanted: float, slack: float) ->
     return table(result.x).clip(0)
 
 
-def subsample(cells: Tensor, kappa: float, slack: float) -> Tensor:
+def subsample(cells: Tensor, kappa: float, slack: float, weights: Tensor | None = None) -> Tensor:
     """Positions of the most rows whose dependence is `kappa` times that of all. `cells` is 2y + z."""
-    counts = torch.bincount(cells, minlength=4).cpu().numpy()
+    counts, totals = (torch.bincount(cells, each, minlength=4).cpu().numpy() for each in (None, weights))
     if not counts.all():
         raise UserError("FTCS needs training rows of both labels in both groups")
-    proportions = (counts / counts.sum()).reshape(2, 2)
+    proportions = (totals / totals.sum()).reshape(2, 2)
     kept = (shifted_proportions(proportions, kappa * dependence(proportions), slack) / proportions).ravel()
     order = torch.randperm(len(cells), device=cells.device)
     sizes = np.maximum(np.rint(counts * kept / kept.max()).astype(int), 1)

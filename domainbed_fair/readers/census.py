@@ -1,4 +1,4 @@
-"""Adult and the ACS Data Excerpts: does a person earn more than $50,000?"""
+"""Adult, CensusKDD and the ACS Data Excerpts: does a person earn more than $50,000?"""
 
 from importlib import resources
 from pathlib import Path
@@ -36,6 +36,32 @@ ACS_CATEGORIES = (
     *("MSP", "HISP", "RAC1P", "HOUSING_TYPE", "OWN_RENT", "INDP", "INDP_CAT"),
     *("DVET", "DREM", "DPHY", "DEYE", "DEAR"),
 )
+KDD_COLUMNS = [
+    *("age", "class of worker", "detailed industry", "detailed occupation", "education", "wage per hour"),
+    *("enrolled", "marital status", "industry", "occupation", "race", "hispanic origin", "sex", "union"),
+    *("unemployment reason", "employment", "capital gains", "capital losses", "dividends", "tax filer"),
+    *("previous region", "previous state", "detailed household", "household", "survey weight", "msa change"),
+    *("region change", "move within region", "same house", "sunbelt", "employer size", "parents present"),
+    *("father's country", "mother's country", "own country", "citizenship", "self-employed"),
+    *("veteran's questionnaire", "veteran's benefits", "weeks worked", "year", "income"),
+]
+KDD_NUMBERS = [
+    *("age", "wage per hour", "capital gains", "capital losses", "dividends", "employer size"),
+    "weeks worked",
+]
+# Those with 100 rows and 10 high earners of each sex in the test half.
+INDUSTRIES = [
+    *("Agriculture", "Business and repair services", "Communications", "Education"),
+    *("Finance insurance and real estate", "Hospital services", "Manufacturing-durable goods"),
+    *("Manufacturing-nondurable goods", "Medical except hospital", "Other professional services"),
+    *("Personal services except private HH", "Public administration", "Retail trade", "Social services"),
+    *("Transportation", "Utilities and sanitary services", "Wholesale trade"),
+]
+SMALL_INDUSTRIES = [
+    *("Armed Forces", "Construction", "Entertainment", "Forestry and fisheries", "Mining"),
+    "Private household services",
+]
+NO_INDUSTRY = "Not in universe or children"
 
 
 def read_adult() -> Samples:
@@ -63,6 +89,32 @@ def read_acs(folder: Path) -> Samples:
         raise UserError(f"ACSExcerpts has no area {unknown.iloc[0]!r}; a spreadsheet may have changed PUMA")
     flags = DataArgs(label="PINCP>50000", sensitive=("SEX",), domain=("region",), categorical=ACS_CATEGORIES)
     return table_samples(Table.from_frame(people), flags, list(REGIONS))
+
+
+def read_kdd(folder: Path) -> Samples:
+    """The test half, after the training half if that is there too."""
+    halves = [half for half in ("data", "test") if any(folder.rglob(f"census-income.{half}*"))] or ["test"]
+    files = [
+        require(folder, f"census-income.{half}.gz", "CensusKDD", f"census-income.{half}*") for half in halves
+    ]
+    numbers = [*KDD_NUMBERS, "detailed occupation", "self-employed", "veteran's benefits", "year"]
+    codes = [name for name in KDD_COLUMNS if name not in (*numbers, "detailed industry", "survey weight")]
+    people = pd.concat(read_published(file, numbers, codes, columns=KDD_COLUMNS) for file in files)
+    known = {name.upper(): name for name in (*INDUSTRIES, *SMALL_INDUSTRIES, NO_INDUSTRY)}
+    if unknown := set(people["industry"]) - set(known):
+        raise UserError(f"CensusKDD has no industry {min(unknown)!r}; restore UCI's files in {folder}")
+    people["industry"], people["sex"] = people["industry"].map(known), people["sex"].str.title()
+    table = Table.from_frame(people[people["industry"].isin(INDUSTRIES)])
+    table.notes.append(
+        f"Read {' and '.join(file.name for file in files)}, less the people with no industry and the "
+        f"{people['industry'].isin(SMALL_INDUSTRIES).sum():,} in industries with too few women or high "
+        f"earners to measure: {', '.join(SMALL_INDUSTRIES)}"
+    )
+    categorical = tuple(name for name in table.columns if name not in KDD_NUMBERS)
+    flags = DataArgs(
+        label="income=50000+.", sensitive=("sex",), domain=("industry",), categorical=categorical
+    )
+    return table_samples(table, flags, INDUSTRIES)
 
 
 def _inverted(members: dict[str, list[str]]) -> dict[str, str]:

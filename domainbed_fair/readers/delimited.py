@@ -28,7 +28,7 @@ csv.field_size_limit(2**31 - 1)  # under a wrong delimiter, a wide table's whole
 
 
 def read_delimited(
-    file: IO[bytes], expected: Sequence[str], columns: Sequence[str], every_row: bool
+    file: IO[bytes], expected: Sequence[str], columns: Sequence[str], every_row: bool, only_expected: bool
 ) -> Table:
     encoding = _encoding(file)
     with _lines(file, encoding) as text:
@@ -47,6 +47,8 @@ def read_delimited(
             _check_lines(text, delimiter, skipped, len(header))
 
     names = [str(index) for index in range(len(header))]
+    wanted = set(map(plain, expected))
+    read = [index for index, name in enumerate(header) if not only_expected or plain(tidy(name)) in wanted]
     file.seek(0)
     try:
         stored = pyarrow.csv.read_csv(
@@ -65,7 +67,10 @@ def read_delimited(
                 invalid_row_handler=skip_lines_of_one_cell,
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                include_columns=[names[index] for index in read],
             ),
         )
     except pa.ArrowInvalid:
@@ -75,7 +80,9 @@ def read_delimited(
         check_lines()
     if every_row and short_lines:
         stored = _with_short_lines(stored, short_lines, delimiter, skipped)
-    table = Table.of(header, [Cells(values) for values in stored.columns], delimiter)
+    table = Table.of(
+        [header[index] for index in read], [Cells(values) for values in stored.columns], delimiter
+    )
     if not every_row and (notes := sum(bool(row.text.strip(f"{delimiter} \t")) for row in short_lines)):
         table.notes.append(f"Skipped {notes:,} lines of one cell")
     _drop_filler(table, every_row)

@@ -15,11 +15,12 @@ import pooch.hashes
 from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.progress import progress
-from domainbed_fair.readers import yfcc
+from domainbed_fair.readers import acs_income, yfcc
 
 log = logging.getLogger(__name__)
 
 RETRIES = 2
+GZIP_START = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class File:
 _MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _NYPD = "https://www.nyc.gov/assets/nypd/downloads/zip/analysis_and_planning/stop-question-frisk"
 _NIST = "https://raw.githubusercontent.com/usnistgov/SDNist/76b74a1ed2725f35980b786b8f00764117cd9bdb/BenchmarkData/ACSDataExcerpts"
+_BUREAU = "https://www2.census.gov/programs-surveys/acs/data/pums/2018/1-Year"
+_UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases/census-income-mld"
 _PHOTOS = "https://multimedia-commons.s3.us-west-2.amazonaws.com/data/images"
 _DRIVE = "the Google Drive links at https://github.com/joojs/fairface"
 _FAIRFACE = [
@@ -43,6 +46,20 @@ _FAIRFACE = [
 ]
 FILES: dict[str, list[File]] = {
     "Adult": [],
+    "ACSIncomeSample": [],
+    "ACSIncome": [
+        File(
+            f"ACSIncome/csv_p{state.lower()}.zip",
+            f"{_BUREAU}/csv_p{state.lower()}.zip",
+            other_forms=(f"psam_p{number:02}.*",),
+        )
+        for number, state in acs_income.STATE_OF_NUMBER.items()
+        if state in acs_income.STATES
+    ],
+    "CensusKDD": [
+        File(f"CensusKDD/{name}.gz", f"{_UCI}/{name}.gz", other_forms=(name,))
+        for name in ("census-income.data", "census-income.test")
+    ],
     "ccMNIST": [
         File(f"MNIST/raw/{name}-ubyte.gz", f"{_MNIST}/{name}-ubyte.gz", f"md5:{checksum}")
         for name, checksum in {
@@ -107,7 +124,9 @@ def _provide(file: File, data_dir: Path, mirror: str | None) -> str | None:
     if os.path.lexists(target):
         fault = _fault_of(file, target)
         return fault and f"{target} is in the way: {fault}. Move it, and download again"
-    if file.by_hand and any(any(target.parent.rglob(name)) for name in (target.name, *file.other_forms)):
+    if (file.by_hand or file.other_forms) and any(
+        any(target.parent.rglob(name)) for name in (target.name, *file.other_forms)
+    ):
         return None
     if file.by_hand and not mirror:
         return remedy
@@ -125,6 +144,12 @@ def _fault_of(file: File, path: Path) -> str | None:
         return "its checksum is wrong"
     if file.path.endswith(".zip") and not zipfile.is_zipfile(path):
         return "it is not a zip file"
+    if (
+        file.path.endswith(".gz")
+        and not (file.checksum or file.by_hand)
+        and not outputs.head(path).startswith(GZIP_START)
+    ):
+        return "it is not a gzip file"
     return None
 
 

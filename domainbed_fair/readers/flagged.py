@@ -99,7 +99,7 @@ class FlaggedTable:
             raise UserError("--label, --sensitive, --domain, --weight and --unit must name different columns")
         with_roles = set.union(*columns)
         for name in sorted(set(map(table.find, args.drop)) - with_roles):
-            table.notes.append(f"Left out {name!r}: --drop")
+            table.notes.append(f"Left out {name!r}")
             del table.columns[name]
         self.image = args.image and table.find(args.image)
         # In the order of their names, so that rearranging a file changes no result.

@@ -18,6 +18,7 @@ from domainbed_fair.readers.deciding import Evidence
 from domainbed_fair.readers.numbers import NumberFormat, decimal_mark, read_numbers
 from domainbed_fair.readers.roles import Role, intersections, readings_of, values_of
 from domainbed_fair.readers.schema import Input, Schema
+from domainbed_fair.readers.survey import weights_of
 from domainbed_fair.readers.table import Table
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,10 @@ class NewRows:
 
     def domains(self) -> Categories | None:
         return self._intersections(self.schema.domain)
+
+    def weights(self) -> np.ndarray | None:
+        name = self.schema.weight
+        return weights_of(self.table[name], name, self.decimal) if name and self.table.has(name) else None
 
     def _intersections(self, roles: Sequence[Role]) -> Categories | None:
         if not roles or not all(self.table.has(role.column) for role in roles):

@@ -20,24 +20,25 @@ def read_published(
     codes: Sequence[str],
     na_values: Sequence[str] = (),
     clocks: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> pd.DataFrame:
     """The named columns: `numbers` as floats, and `codes` as text in upper case, empty where missing.
 
-    In the `clocks` among the numbers, 9:30 is 930.
+    In the `clocks` among the numbers, 9:30 is 930. `columns` are the names for a file with no header.
     """
-    table = read_table(path, [*codes, *numbers])
+    table = read_table(path, [*codes, *numbers], columns, only_expected=True)
     if absent := [name for name in (*numbers, *codes) if not table.has(name)]:
         raise UserError(f"{path} lacks the columns {', '.join(absent)}")
     if not len(table):
         raise UserError(f"{path} has no rows")
-    columns = {name: table[name].without(na_values) for name in numbers}
+    numeric = {name: table[name].without(na_values) for name in numbers}
     for name in clocks:
-        digits = pc.replace_substring_regex(columns[name].values, r"^\s*(\d+):(\d\d)(:\d\d)?\s*$", r"\1\2")
-        columns[name] = Cells(digits)
+        digits = pc.replace_substring_regex(numeric[name].values, r"^\s*(\d+):(\d\d)(:\d\d)?\s*$", r"\1\2")
+        numeric[name] = Cells(digits)
     every_row = np.arange(len(table))
-    decimal = Evidence(columns, every_row, np.zeros_like(every_row)).decimal_mark(numbers, table.delimiter)
+    decimal = Evidence(numeric, every_row, np.zeros_like(every_row)).decimal_mark(numbers, table.delimiter)
     frame = {}
-    for name, cells in columns.items():
+    for name, cells in numeric.items():
         frame[name], words, misfits = read_numbers(cells, name, NumberFormat(decimal))
         if len(unread := np.concatenate([words, misfits])):
             raise UserError(f"{path}: {cells.values[int(unread[0])].as_py()!r} in column {name} is no number")

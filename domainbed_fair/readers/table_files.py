@@ -29,11 +29,16 @@ DAMAGE = (OSError, EOFError, UnicodeError, csv.Error, zipfile.BadZipFile, lzma.L
 
 
 def read_table(
-    path: Path, expected: Sequence[str], columns: Sequence[str] = (), every_row: bool = False
+    path: Path,
+    expected: Sequence[str],
+    columns: Sequence[str] = (),
+    every_row: bool = False,
+    only_expected: bool = False,
 ) -> Table:
     """The header is the early row with most of the `expected` names, unless `columns` stands in for it.
 
-    With `every_row`, rows that hold nothing or next to nothing keep their places.
+    With `every_row`, rows that hold nothing or next to nothing keep their places. With `only_expected`, the
+    other columns of a text file are not read.
     """
     if not path.is_file():
         raise UserError(f"there is no file {path}")
@@ -42,7 +47,7 @@ def read_table(
             if suffix in WORKBOOKS:
                 return read_workbook(file, suffix, expected, columns, every_row)
             if suffix not in PARQUET + STATISTICAL:
-                return read_delimited(file, expected, columns, every_row)
+                return read_delimited(file, expected, columns, every_row, only_expected)
             if columns:
                 raise UserError("it names its own columns; leave out --columns")
             if suffix in PARQUET:
@@ -61,6 +66,7 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], str]]:
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
             members = [m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")]
+            members = [member for member in members if not member.lower().endswith(".pdf")]  # a manual
             if len(members) != 1:
                 raise UserError(f"it holds {len(members)} files; unpack it and name the table")
             with archive.open(members[0]) as file:

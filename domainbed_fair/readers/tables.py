@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from domainbed_fair.data.categories import category_key
 from domainbed_fair.data.samples import Samples
-from domainbed_fair.lib.errors import UserError, listed
+from domainbed_fair.lib.errors import UserError, listed, plain
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs
 from domainbed_fair.readers import images, schema
 from domainbed_fair.readers.cells import Categories, Cells
@@ -21,7 +21,7 @@ from domainbed_fair.readers.flagged import FlaggedTable
 from domainbed_fair.readers.roles import Role, readings_of, values_of
 from domainbed_fair.readers.survey import weights_of
 from domainbed_fair.readers.table import Table
-from domainbed_fair.readers.table_files import read_table
+from domainbed_fair.readers.table_folders import FILE_COLUMN, read_tables
 from domainbed_fair.readers.table_inputs import DecidedInputs, TableInputs, giveaways, missing_numbers
 
 SENSITIVE_INPUT = "(sensitive group)"
@@ -33,7 +33,15 @@ def read_user_table(args: DataArgs) -> Samples:
         raise UserError("a table of your own needs --label, --sensitive and --domain")
     specs = args.label, *args.sensitive, *args.domain
     expected = [column for spec in specs for column, _, _ in reversed(readings_of(spec))]
-    return table_samples(read_table(Path(args.dataset), expected, args.columns), args)
+    path = Path(args.dataset)
+    table = read_tables(path, expected, args.columns)
+    if not path.is_file() and FILE_COLUMN not in map(plain, args.categorical):  # new rows come in other files
+        args = dataclasses.replace(args, drop=(*args.drop, FILE_COLUMN))
+    elif FILE_COLUMN in map(plain, args.domain) and not table.has(FILE_COLUMN):
+        raise UserError(
+            "--domain file needs a folder of tables, or a pattern in quotes, such as 'states/*.csv'"
+        )
+    return table_samples(table, args)
 
 
 def table_samples(table: Table, args: DataArgs, domain_order: Sequence[str] = ()) -> Samples:

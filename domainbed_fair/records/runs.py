@@ -1,6 +1,7 @@
 """One finished job, read back from its records. Nothing here needs the data."""
 
 import base64
+import dataclasses
 import json
 import re
 from dataclasses import dataclass, field
@@ -12,16 +13,20 @@ import numpy as np
 import orjson
 
 from domainbed_fair import metrics
+from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import LEAST_ROWS, source_envs, tested_envs
 from domainbed_fair.records.job_folders import JobFolder
 
 Record = dict[str, Any]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 IN, OUT = 0, 1
 METRIC_INDEX = {name: index for index, name in enumerate(metrics.METRICS)}
+SMALL_CELL_DIGITS = 2  # that are kept of the summed weights of fewer than LEAST_ROWS rows
+_SINCE_FORMAT_2 = ("precision", "recall", "selection_rate", "average_precision")
 _HEADER = {"format", "protocol", "threads"}  # numbers that do not change between checkpoints
+_SUMS = {"counts": np.int32, "totals": np.float64, "effective": np.float64}
 _MEASUREMENT = re.compile(r"env\d+_(in|out)_")
 
 
@@ -36,6 +41,8 @@ class Run:
     folder: Path | None = None
     packed_samples: dict[str, str] = field(default_factory=dict)  # base64, by file name
     own: dict[str, np.ndarray] = field(default_factory=dict)  # a user's metrics, each shaped as one of ours
+    weight_sums: np.ndarray | None = None  # see `totals`
+    effective_sizes: np.ndarray | None = None  # see `effective`
 
     @classmethod
     def from_records(cls, records: list[Record], folder: Path | None = None) -> "Run":
@@ -51,42 +58,79 @@ class Run:
         ]
         num_envs = next(env for env in range(len(last)) if f"env{env}_in_acc" not in last)
         splits = [f"env{env}_{part}" for env in range(num_envs) for part in ("in", "out")]
-        shape, counts = (len(records), num_envs, 2), None
-        if "env0_in_counts" in last:
-            counts = np.array(
-                [[record[f"{split}_counts"] for split in splits] for record in records], np.int32
-            )
-            counts = counts.reshape(*shape, *counts.shape[2:])
-        recorded = {}
-        for name in [*_stored_metrics(counts), *last.get("own_metrics", [])]:
+        header = {name: value for name, value in plain.items() if name not in varying}
+
+        def gathered(name: str, dtype: type = float) -> np.ndarray:
             keys = [f"{split}_{name}" for split in splits]
-            recorded[name] = np.array([list(map(record.get, keys)) for record in records], float).reshape(
-                shape
-            )
+            found: np.ndarray = np.array([list(map(record.get, keys)) for record in records], dtype)
+            return found.reshape(len(records), num_envs, 2, *found.shape[2:])
+
+        sums = {name: gathered(name, dtype) for name, dtype in _SUMS.items() if f"env0_in_{name}" in last}
+        if "totals" in sums:
+            sources = source_envs(header["args"], num_envs)
+            sums["totals"] = _shareable_totals(sums["totals"], sums["counts"], sources)
+        names = _stored_metrics(has_counts="counts" in sums, weighted="totals" in sums)
         run = cls._of(
-            {name: value for name, value in plain.items() if name not in varying},
+            header,
             {name: [record.get(name) for record in records] for name in varying},
-            recorded,
-            counts,
+            {name: gathered(name) for name in [*names, *last.get("own_metrics", [])]},
+            sums,
         )
         run.folder = folder
         return run
 
     @classmethod
-    def _of(cls, header: Record, series: Record, stored: Record, counts: np.ndarray | None) -> "Run":
+    def _of(cls, header: Record, series: Record, stored: Record, sums: dict[str, np.ndarray]) -> "Run":
         """Folders and packs are both read through here, so they give the same figures."""
         values = {name: np.array(value, float) for name, value in stored.items()}
+        counts, totals = sums.get("counts"), sums.get("totals")
         if counts is not None:
             sizes = counts.sum((-2, -1))
             for value in values.values():
                 value[sizes.sum(-1) < LEAST_ROWS] = np.nan
             if "protocol" not in header and "auc_fair" in values:  # version 1 compared groups of any size
                 values["auc_fair"][((sizes > 0) & (sizes < LEAST_ROWS)).any(-1)] = np.nan
-            values |= measured(counts, header)
+            values = measured(counts, header, totals) | values
         missing = np.full_like(values["acc"], np.nan)
         stacked = np.stack([values.get(name, missing) for name in metrics.METRICS], -1)
         own = {name: values.get(name, missing) for name in header.get("own_metrics", [])}
-        return cls(header, series, stacked, counts, own=own)
+        effective = sums.get("effective")
+        return cls(header, series, stacked, counts, own=own, weight_sums=totals, effective_sizes=effective)
+
+    def followed_by(self, later: "Run") -> "Run":
+        """With the later checkpoints of the same job."""
+        arrays: Record = {
+            name: np.concatenate([values, getattr(later, name)])
+            for name, values in vars(self).items()
+            if isinstance(values, np.ndarray) and name in self.__dataclass_fields__
+        }
+        blank = [None] * len(self.values)
+        return dataclasses.replace(
+            later,
+            series={name: self.series.get(name, blank) + values for name, values in later.series.items()},
+            own={name: np.concatenate([self.own[name], values]) for name, values in later.own.items()},
+            **arrays,
+        )
+
+    @property
+    def totals(self) -> np.ndarray | None:
+        """The summed weights of the rows in `counts`. A source's validation row weighs 1 on average."""
+        return self.counts if self.weight_sums is None else self.weight_sums
+
+    @cached_property
+    def effective(self) -> np.ndarray | None:
+        """By checkpoint × environment × (in, out) × group: the sample size that weights and units leave."""
+        if self.effective_sizes is None and self.counts is not None:
+            return self.counts.sum((-2, -1))
+        return self.effective_sizes
+
+    @property
+    def metric_names(self) -> list[str]:
+        """The built-in metrics that its records were written with."""
+        if self.counts is None:
+            return ["acc"]
+        is_first_format = self.header.get("format", 1) < 2
+        return [name for name in metrics.METRICS if not (is_first_format and name in _SINCE_FORMAT_2)]
 
     @property
     def args(self) -> Record:
@@ -117,6 +161,10 @@ class Run:
         return source_envs(self.args, len(self.environments))
 
     @cached_property
+    def rule(self) -> Rule:
+        return Rule.of(self.args)
+
+    @cached_property
     def overrides(self) -> Record:
         return json.loads(self.args.get("hparams") or "{}")
 
@@ -136,27 +184,28 @@ class Run:
         """Metrics that follow from the counts are not stored, nor are the folders that it ran in."""
         args = {name: value for name, value in self.args.items() if name not in ("data_dir", "output_dir")}
         files = self.samples() if samples else {}
+        names = _stored_metrics(has_counts=self.counts is not None, weighted=self.weight_sums is not None)
+        optional = {"totals": self.weight_sums, "effective": self.effective_sizes}
         return {
             "header": self.header | {"args": args, "job": self.id},
             "series": self.series,
-            "values": {
-                name: self.metric(name).tolist() for name in [*_stored_metrics(self.counts), *self.own]
-            },
+            "values": {name: self.metric(name).tolist() for name in [*names, *self.own]},
             "counts": None if self.counts is None else self.counts.tolist(),
+            **{name: sums.tolist() for name, sums in optional.items() if sums is not None},
             "samples": {name: base64.b64encode(content).decode() for name, content in files.items()},
         }
 
     @classmethod
     def unpacked(cls, stored: Record) -> "Run":
-        counts = None if stored["counts"] is None else np.array(stored["counts"], np.int32)
-        run = cls._of(stored["header"], stored["series"], stored["values"], counts)
+        sums = {name: np.array(stored[name], dtype) for name, dtype in _SUMS.items() if stored.get(name)}
+        run = cls._of(stored["header"], stored["series"], stored["values"], sums)
         run.packed_samples = stored["samples"]
         return run
 
 
-def measured(counts: np.ndarray, header: Record) -> dict[str, np.ndarray]:
+def measured(counts: np.ndarray, header: Record, totals: np.ndarray | None = None) -> dict[str, np.ndarray]:
     """The figures that a run's counts give. A split that is too small gives none."""
-    values = metrics.from_counts(counts, LEAST_ROWS, least_in_cell(header))
+    values = metrics.from_counts(counts, LEAST_ROWS, least_in_cell(header), totals)
     small = counts.sum((-3, -2, -1)) < LEAST_ROWS
     if small.any():
         return {name: np.where(small, np.nan, value) for name, value in values.items()}
@@ -168,8 +217,22 @@ def least_in_cell(header: Record) -> int:
     return LEAST_ROWS if "protocol" in header else 0
 
 
-def _stored_metrics(counts: np.ndarray | None) -> tuple[str, ...]:
-    return tuple(metrics.METRICS) if counts is None else metrics.SCORE_METRICS
+def _stored_metrics(has_counts: bool, weighted: bool) -> tuple[str, ...]:
+    """Those that the counts do not give exactly."""
+    return metrics.SCORE_METRICS if has_counts and not weighted else tuple(metrics.METRICS)
+
+
+def _shareable_totals(totals: np.ndarray, counts: np.ndarray, sources: list[int]) -> np.ndarray:
+    """Without the weights' scale, and rounded in small cells, so that a pack gives nobody's weight away."""
+    if rows := counts[0, sources, OUT].sum():
+        totals = totals * (rows / totals[0, sources, OUT].sum())
+    small = (counts > 0) & (counts < LEAST_ROWS)
+    exact, scale = totals.copy(), 10 ** (SMALL_CELL_DIGITS - 1 - np.floor(np.log10(totals[small])))
+    totals[small] = np.round(totals[small] * scale) / scale
+    # A large cell of the same group and label takes up the difference, so the labels' shares stay exact.
+    takers = np.where(counts >= LEAST_ROWS, exact, 0)
+    shares = np.divide(takers, takers.sum(-1, keepdims=True), out=np.zeros_like(takers), where=takers > 0)
+    return np.maximum(totals + shares * (exact - totals).sum(-1, keepdims=True), takers / 2)
 
 
 def read_records(path: Path) -> list[Record]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from domainbed_fair.decisions import Rule
+from domainbed_fair.lib.errors import listed
 from domainbed_fair.lib.files import names_only, without_folders
 from domainbed_fair.lib.hashing import digest
 from domainbed_fair.records.finding import Sweep
@@ -16,6 +18,7 @@ from domainbed_fair.records.runs import Run
 Key = TypeVar("Key", bound=Hashable)
 
 MOST_NAMED = 40
+MOST_CAVEATS = 20
 
 
 @dataclass
@@ -49,7 +52,13 @@ class Experiment:
         header, parts = self.example.header, []
         if self.task == "domain_adaptation":
             parts.append("domain adaptation: unlabeled rows of the test domain were available")
+        if folds := self.example.args.get("folds"):
+            parts.append(f"domains held out in {folds} folds")
+        if self.example.args.get("forward"):
+            parts.append("each domain tested on a model of the earlier ones")
         parts.append(f"{self.example.series['step'][-1] + 1:,} steps")
+        if self.example.rule != Rule():
+            parts.append(str(self.example.rule))
         if len(header.get("classes", ())) == 2:
             parts.append(f"positive class {header['classes'][1]!r}")
         if self.shared_overrides:
@@ -65,6 +74,8 @@ class Experiment:
             "Sensitive": known.get("sensitive"),
             "Groups": known.get("groups"),
             "Domains by": known.get("domain"),
+            "Weights": known.get("weight"),
+            "Units": known.get("unit"),
             "Inputs": self._merged("inputs"),
         }
         parts = [f"{role}: {_listed(names)}." for role, names in named.items() if names]
@@ -73,7 +84,10 @@ class Experiment:
     @cached_property
     def caveats(self) -> list[str]:
         """What any of its jobs found in the data."""
-        return [f"Caveat: {without_folders(caveat).rstrip('.')}." for caveat in self._merged("caveats")]
+        found = [f"Caveat: {without_folders(caveat).rstrip('.')}." for caveat in self._merged("caveats")]
+        if more := len(found[MOST_CAVEATS:]):
+            return [*found[:MOST_CAVEATS], f"The jobs' logs have {more:,} more caveats."]
+        return found
 
     @cached_property
     def own_metrics(self) -> list[str]:
@@ -214,10 +228,7 @@ def _distinctions(settings: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _listed(names: str | Sequence[str]) -> str:
-    if isinstance(names, str):
-        return names
-    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(map(str, names[:MOST_NAMED])) + more
+    return names if isinstance(names, str) else listed([*map(str, names)], MOST_NAMED)
 
 
 def _assignments(values: dict[str, Any]) -> str:

@@ -133,7 +133,7 @@ def _training_curves(results: Results, rows: Sequence[str], fairness: str | None
         choice = results.selected(label)[0]
         steps, validation = (
             choice.run.series["step"],
-            mean_where_defined(np.delete(choice.run.values[:, :, OUT], choice.env, 1), 1),
+            mean_where_defined(choice.run.values[:, choice.run.sources, OUT], 1),
         )
         for metric, (colour, line) in zip(filter(None, ("acc", fairness)), LINE_STYLES, strict=False):
             (handles[f"validation {title_of(metric)}"],) = axes.plot(

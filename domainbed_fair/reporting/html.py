@@ -91,6 +91,7 @@ def _section(
         "legend": tables.legend(shown, main.has_counts),
         "plots": plots,
         "details": [
+            ("Each held-out domain", [tables.domains_grid(main, shown)] if main.has_many_domains else []),
             ("Other selection rules", [tables.results_grid(results, shown) for results in others]),
             ("Rates and counts by group", [_groups(main, env) for env in main.envs if main.has_counts]),
             ("Selected hyperparameters", [_hyperparameters(main)]),
@@ -108,7 +109,8 @@ def _saved(plot: figures.Plot, stem: Path) -> str:
 
 
 def _groups(results: Results, env: int) -> Grid:
-    header, labels = results.experiment.example.header, results.label_counts[results.envs.index(env)]
+    header, place = results.experiment.example.header, results.envs.index(env)
+    labels, weighed = results.label_counts[place], results.label_totals[place]
     binary = labels.shape[1] == 2
     grid = Grid(f"Held out: {results.name(env)}", ["", *header["groups"]])
     grid.notes = [f"Rates are in percent, over all trials. One that rests on under {LEAST_ROWS} rows is n/a."]
@@ -117,20 +119,23 @@ def _groups(results: Results, env: int) -> Grid:
     if binary:
         grid.notes.append(f"Positive means {header['classes'][1]!r}.")
         grid.rows.append(
-            [Cell.of("labelled positive"), *(Cell.of(_percent(row[1], row.sum())) for row in labels)]
+            [
+                Cell.of("labelled positive"),
+                *map(Cell.of, map(_percent, weighed[:, 1], weighed.sum(1), labels.sum(1))),
+            ]
         )
     for label, row in results.cells.items():
         if not row[env]:
             continue
         cells = []
-        # Trials share most rows, so their mean, and not their sum, is what a rate rests on.
-        for counts in np.mean([choice.test_counts for choice in row[env].values()], 0):  # type: ignore[arg-type]
-            text = f"accuracy {_percent(counts.trace(), counts.sum())}"
+        by_group = np.mean([choice.test_totals for choice in row[env].values()], 0)  # type: ignore[arg-type]
+        for totals, rows in zip(by_group, labels, strict=True):
+            text = f"accuracy {_percent(totals.trace(), totals.sum(), rows.sum())}"
             if binary:
                 text = (
-                    f"predicted positive {_percent(counts[:, 1].sum(), counts.sum())}, "
-                    f"TPR {_percent(counts[1, 1], counts[1].sum())}, "
-                    f"FPR {_percent(counts[0, 1], counts[0].sum())}, {text}"
+                    f"predicted positive {_percent(totals[:, 1].sum(), totals.sum(), rows.sum())}, "
+                    f"TPR {_percent(totals[1, 1], totals[1].sum(), rows[1])}, "
+                    f"FPR {_percent(totals[0, 1], totals[0].sum(), rows[0])}, {text}"
                 )
             cells.append(Cell.of(text))
         grid.rows.append([Cell.of(label), *cells])
@@ -186,5 +191,5 @@ def _samples(results: Results) -> list[dict[str, Any]]:
     return [found[env] for env in sorted(found)]
 
 
-def _percent(part: float, whole: float) -> str:
-    return tables.formatted(part / whole if whole >= LEAST_ROWS else math.nan, "acc")
+def _percent(part: float, whole: float, rows: float) -> str:
+    return tables.formatted(part / whole if rows >= LEAST_ROWS else math.nan, "acc")

@@ -7,15 +7,15 @@ import numpy as np
 
 from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.metrics import FAIRNESS_METRICS
-from domainbed_fair.model_selection import CLEARLY, Selected
+from domainbed_fair.model_selection import CLEARLY, Selected, blind_guess
 from domainbed_fair.reporting.results import Results
 
 SHAKY, CONSTANT, NO_GAIN, BALANCED, UNMEASURED, POOLED, PARTIAL = "*!=~?+<"
 MARKS = {
     SHAKY: f"a group has fewer than {LEAST_ROWS} predicted positives, so the fairness figure is shaky",
     CONSTANT: "a selected model gives nearly everyone the same answer",
-    NO_GAIN: "it does not clearly beat the majority predictor on the test rows",
-    BALANCED: "no candidate clearly beat the majority predictor, so balanced accuracy selected",
+    NO_GAIN: "it does not clearly beat a blind guess on the test rows",
+    BALANCED: "no candidate clearly beat a blind guess, so balanced accuracy selected",
     UNMEASURED: "the fairness metric is undefined on the validation rows, so accuracy selected",
     POOLED: "no validation domain had enough rows alone, so their pooled rows selected",
     PARTIAL: "a figure rests on fewer trials or domains than others in its column",
@@ -43,7 +43,7 @@ class Marks:
         found = {mark for env in envs for mark in self._of_cell[label, env]}
         if not any(metric in FAIRNESS_METRICS for metric in shown):
             found.discard(SHAKY)
-        if not self._beats_majority(label, envs):
+        if not self._beats_blind_guess(label, envs):
             found.add(NO_GAIN)
         for metric in shown:
             figure = self.results.estimate(label, column, metric)
@@ -60,7 +60,7 @@ class Marks:
         # A domain on which every algorithm gives one answer does not tell them apart.
         if constant and (constant == envs or not all(map(self._all_are_constant, constant))):
             return CONSTANT
-        if not self._beats_majority(label, envs):
+        if not self._beats_blind_guess(label, envs):
             return NO_GAIN
         return PARTIAL if self._lacks_a_domain(label, envs, metric) else None
 
@@ -74,7 +74,7 @@ class Marks:
         rows = self.results.cells.items()
         return all(CONSTANT in self._of_cell[label, env] for label, row in rows if row[env])
 
-    def _beats_majority(self, label: str, envs: Sequence[int]) -> bool:
+    def _beats_blind_guess(self, label: str, envs: Sequence[int]) -> bool:
         gains = [self._gains[label, env] for env in envs if (label, env) in self._gains]
         if not gains:  # there is nothing to judge by, as in DomainBed's records
             return True
@@ -100,15 +100,16 @@ def _marks_of(choice: Selected) -> list[str]:
         applies[SHAKY] = len(compared) > 1 and positives.min() < LEAST_ROWS
         usual, rows = predicted.sum(0).argmax(), counts.sum()
         exceptions, due = rows - predicted[:, usual].sum(), rows - counts[:, usual].sum()
-        applies[CONSTANT] |= due >= LEAST_ROWS and exceptions < FEW_EXCEPTIONS * due
+        if not choice.run.rule.top:  # a quota may be as small as its user likes
+            applies[CONSTANT] |= due >= LEAST_ROWS and exceptions < FEW_EXCEPTIONS * due
     return [mark for mark in applies if applies[mark]]
 
 
 def _gain(choice: Selected) -> tuple[float, float] | None:
-    """Test accuracy less the majority predictor's, and its variance. Both answered the same rows."""
-    if choice.test_counts is None or (rows := int(choice.test_counts.sum())) < LEAST_ROWS:
+    """Test accuracy less a blind guess's, and its variance. Both answered the same rows."""
+    counts, totals, sizes = choice.test_counts, choice.test_totals, choice.test_sizes
+    if counts is None or totals is None or sizes is None or counts.sum() < LEAST_ROWS:
         return None
-    confusion, majority = choice.test_counts.sum(0), choice.majority
-    both_right = confusion[majority, majority]
-    won, lost = confusion.trace() - both_right, confusion[majority].sum() - both_right
-    return (won - lost) / rows, (won + lost) / rows**2
+    guess, shares = blind_guess(choice.run), totals.sum(0) / totals.sum()
+    gains = choice.run.rule.stakes(len(guess))[:, None] * (np.eye(len(guess)) - guess[:, None])
+    return (shares * gains).sum(), (shares * gains**2).sum() / sizes.sum()

@@ -46,9 +46,13 @@ def why_empty(results: Results, label: str | None) -> str:
     experiment = results.experiment
     algorithm = experiment.rows[label][0].algorithm if label else None
     if results.rule != "leave_one_out" or not results.envs:
-        return "no job that holds out that domain alone has finished; `sweep launch` runs it"
+        return "no job that tests that domain has finished; `sweep launch` runs it"
     if len(experiment.environments) < 3:
         return "this rule needs three domains"
+    if experiment.example.args.get("forward"):
+        return "under --forward this rule needs the jobs of the earlier domains, and the first has none"
+    if experiment.example.args.get("folds") == 2:
+        return "this rule needs three folds"
     for skip in experiment.sweep.plan.skipped:
         if (skip["dataset"], skip["algorithm"]) == (experiment.example.dataset, algorithm):
             return f"it {without_folders(skip['reason'])}"
@@ -59,12 +63,12 @@ def _too_small(results: Results, shown: Sequence[str]) -> list[str]:
     header = results.experiment.example.header
     by_cell = least_in_cell(header) and any(metric.endswith(ERROR_RATES) for metric in shown)
     places: dict[str, dict[str, set[int]]] = collections.defaultdict(lambda: collections.defaultdict(set))
-    for (env, _), run in results.examples.items():
+    for run in {run.id: run for run in results.examples.values()}.values():
         if run.counts is None:
             continue
-        splits = [("test", env, IN)]
+        splits = [("test", env, IN) for env in run.tested]
         if results.rule != "leave_one_out":
-            validating = [env] if results.rule == "oracle" else set(range(len(run.environments))) - {env}
+            validating = run.tested if results.rule == "oracle" else run.sources
             splits += [("validation", other, OUT) for other in validating]
         labelled = run.counts[0].sum(-1)
         for use, other, part in splits:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -11,13 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from domainbed_fair import metrics
-from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.decisions import Rule
+from domainbed_fair.lib.errors import UserError, listed, pick
+from domainbed_fair.lib.job_args import FAIRNESS_LEVEL, FEW_DOMAINS
 from domainbed_fair.model_selection import (
     RULES,
     Criterion,
     Selected,
-    majority_class,
     select_all,
+    source_labels,
     source_metric,
 )
 from domainbed_fair.records.finding import Sweep, find_sweeps
@@ -29,6 +31,7 @@ AVERAGE, WORST = "Avg", "Worst"
 MAJORITY, TRUE_LABELS = "(majority)", "(true labels)"
 SHOWABLE = [*metrics.METRICS, *(f"source_{name}" for name in metrics.METRICS)]
 IMBALANCED = 0.8  # the commonest class's share, above which balanced accuracy is shown too
+RARE_POSITIVES = 0.9  # and above which average precision is
 CSV_COLUMNS = [
     "sweep",
     "dataset",
@@ -80,8 +83,10 @@ class Results:
     experiment: Experiment
     rule: str
     criterion: Criterion
+    level: float = FAIRNESS_LEVEL  # of DP, which the tables hold each domain against
+    _domains: dict[tuple[str | None, str], list[int]] = field(default_factory=dict)
     _estimates: dict[tuple[str, int | str, str], Estimate] = field(default_factory=dict)
-    _variances: dict[tuple[str, int, tuple[int, int]], dict[str, float]] = field(default_factory=dict)
+    _variances: dict[Hashable, dict[str, float]] = field(default_factory=dict)
 
     @cached_property
     def cells(self) -> dict[str, dict[int, dict[int, Selected]]]:
@@ -107,6 +112,11 @@ class Results:
         """Those that some run tested."""
         return sorted({env for env, _ in self.examples})
 
+    @property
+    def has_many_domains(self) -> bool:
+        """Then the domains are a sample of those to come, and an average's error is over them."""
+        return len(self.envs) > FEW_DOMAINS and self.has_counts
+
     @cached_property
     def trials(self) -> int:
         """Of the fullest cell."""
@@ -123,7 +133,7 @@ class Results:
         return name
 
     def names(self, envs: Iterable[int]) -> str:
-        return ", ".join(map(self.name, envs))
+        return listed([self.name(env) for env in envs])
 
     @property
     def is_empty(self) -> bool:
@@ -143,15 +153,26 @@ class Results:
         labels = self.label_counts.sum((0, 1))
         imposed = self.criterion.fairness_metric
         shown = [imposed, "dp"] if imposed and imposed not in ("dp", "auc_fair") else ["dp", "auc_fair"]
+        example, commonest = self.experiment.example, labels.max() / labels.sum()
+        if example.rule != Rule():
+            shown = [*(metric for metric in shown if metric != "auc_fair"), "precision", "recall"]
+            shown += ["selection_rate"] if example.rule.threshold else []
         shown.append("acc")
-        if labels.max() > IMBALANCED * labels.sum():
+        if example.rule == Rule() and commonest > IMBALANCED:
             shown.append("balanced_acc")
+        if commonest > RARE_POSITIVES and "average_precision" in example.metric_names:
+            shown.append("average_precision")
         return shown + self.experiment.own_metrics
 
     @cached_property
     def label_counts(self) -> np.ndarray:
         """Test rows by held-out environment × group × label. All trials have the same, give or take a row."""
-        return np.stack([self._run_holding_out(env).counts[0, env, IN].sum(-1) for env in self.envs])  # type: ignore[index]
+        return np.stack([run.counts[0, env, IN].sum(-1) for env, run in self._testers.items()])  # type: ignore[index]
+
+    @cached_property
+    def label_totals(self) -> np.ndarray:
+        """The same, by the rows' weights."""
+        return np.stack([run.totals[0, env, IN].sum(-1) for env, run in self._testers.items()])  # type: ignore[index]
 
     def selected(self, label: str) -> list[Selected]:
         return [selected for cell in self.cells.get(label, {}).values() for selected in cell.values()]
@@ -169,15 +190,22 @@ class Results:
 
     def domains(self, label: str, metric: str) -> list[int]:
         """Those where the row's figure is defined, which are those that its average and its worst go over."""
-        return [env for env in self.envs if not math.isnan(self.estimate(label, env, metric).mean)]
+        if (label, metric) not in self._domains:
+            defined = (env for env in self.envs if not math.isnan(self.estimate(label, env, metric).mean))
+            self._domains[label, metric] = list(defined)
+        return self._domains[label, metric]
+
+    def by_domain(self, label: str, metric: str) -> list[float]:
+        """The row's figures in those domains."""
+        return [self.estimate(label, env, metric).mean for env in self.domains(label, metric)]
 
     def measured_domains(self, metric: str) -> list[int]:
         """Those where any algorithm's figure is defined."""
-        return [
-            env
-            for env in self.envs
-            if any(not math.isnan(self.estimate(label, env, metric).mean) for label in self.cells)
-        ]
+        if (None, metric) not in self._domains:
+            self._domains[None, metric] = sorted(
+                {env for row in self.cells for env in self.domains(row, metric)}
+            )
+        return self._domains[None, metric]
 
     def estimate(self, label: str, column: int | str, metric: str) -> Estimate:
         """`column` is an environment, AVERAGE or WORST. Those two need every environment's jobs."""
@@ -220,6 +248,8 @@ class Results:
         estimate = self.estimate(label, column, metric)
         if math.isnan(estimate.mean) or label not in self.cells:
             return math.nan
+        if column == AVERAGE and self.has_many_domains and not source_metric(metric):
+            return estimate_of(self.by_domain(label, metric)).stderr
         parts = estimate.stderr**2, self.sampling_variance(label, self._behind(label, column, metric), metric)
         known = [part for part in parts if not math.isnan(part)]
         return math.sqrt(sum(known)) if known else math.nan
@@ -231,16 +261,19 @@ class Results:
         name, by_env = source_metric(metric) or metric, []
         for env in envs:
             choices = list(self.cells[label][env].values())
-            by_split = []
+            by_split, models = [], tuple((choice.run.id, choice.checkpoint) for choice in choices)
             for split in choices[0].splits(metric):
-                if (label, env, split) not in self._variances:
-                    counts = np.array([choice.run.counts[choice.checkpoint][split] for choice in choices])  # type: ignore[index]
+                if (models, split) not in self._variances:
+                    counts, totals, sizes = (
+                        np.array([getattr(choice.run, name)[choice.checkpoint][split] for choice in choices])
+                        for name in ("counts", "totals", "effective")
+                    )
                     least = least_in_cell(choices[0].run.header)
-                    self._variances[label, env, split] = sampling_variances(counts, least)
+                    self._variances[models, split] = sampling_variances(counts, least, totals, sizes)
                 if any(
                     not math.isnan(choice.run.metric(name)[choice.checkpoint][split]) for choice in choices
                 ):
-                    by_split.append(self._variances[label, env, split][name])
+                    by_split.append(self._variances[models, split][name])
             by_env.append(sum(by_split) / len(by_split) ** 2)
         # Held-out domains have their own test rows, but they share their sources.
         return sum(by_env) / len(envs) if source_metric(metric) else sum(by_env) / len(envs) ** 2
@@ -251,7 +284,7 @@ class Results:
     def csv_rows(self, shown: Sequence[str] = ()) -> list[list[object]]:
         experiment = self.experiment
         start = [experiment.sweep.name, experiment.name, experiment.task, self.rule, self.criterion.name]
-        shown = shown or ([*metrics.METRICS, *experiment.own_metrics] if self.has_counts else ["acc"])
+        shown = shown or [*experiment.example.metric_names, *experiment.own_metrics]
         columns: list[int | str] = [*self.envs, AVERAGE]
         rows: list[list[object]] = []
         for label, column, metric in itertools.product(self.labels, columns, shown):
@@ -264,27 +297,44 @@ class Results:
     @cached_property
     def _references(self) -> dict[str, dict[int, dict[str, np.ndarray]]]:
         found: dict[str, dict[int, dict[str, np.ndarray]]] = {MAJORITY: {}, TRUE_LABELS: {}}
-        for env, labels in zip(self.envs, self.label_counts, strict=True):
-            run, identity = self._run_holding_out(env), np.eye(labels.shape[1])
-            guess = identity[majority_class(run)]
-            majority, truth = (measured(labels[..., None] * says, run.header) for says in (guess, identity))
-            for label, values, auroc in (MAJORITY, majority, 0.5), (TRUE_LABELS, truth, 1.0):
+        for (env, run), rows, totals in zip(
+            self._testers.items(), self.label_counts, self.label_totals, strict=True
+        ):
+            identity = np.eye(rows.shape[1])
+            guess = identity[source_labels(run).argmax()]
+            for label, says, auroc in (MAJORITY, guess, 0.5), (TRUE_LABELS, identity, 1.0):
+                values = measured(rows[..., None] * says, run.header, totals[..., None] * says)
+                shares = totals.sum(0) / (totals.sum() or 1)
+                chance = shares[1] if len(shares) == 2 else shares.min()
+                defined = ~np.isnan(values["balanced_acc"])
                 found[label][env] = values | {
-                    "auroc": np.where(np.isnan(values["balanced_acc"]), np.nan, auroc),
+                    "auroc": np.where(defined, auroc, np.nan),
+                    "average_precision": np.where(defined, chance if label == MAJORITY else 1.0, np.nan),
                     "auc_fair": 0.5 + values["dp_diff"] / 2,
                 }
         return found
 
-    def _run_holding_out(self, env: int) -> Run:
-        return next(run for (held_out, _), run in self.examples.items() if held_out == env)
+    @cached_property
+    def _testers(self) -> dict[int, Run]:
+        """The first trial's example for each held-out environment."""
+        runs: dict[int, Run] = {}
+        for (env, _), run in self.examples.items():
+            runs.setdefault(env, run)
+        return runs
 
 
-def collect(input_dir: str | Path, criterion: Criterion) -> list[tuple[Sweep, list[Results]]]:
+def collect(
+    input_dir: str | Path, criterion: Criterion, level: float = FAIRNESS_LEVEL
+) -> list[tuple[Sweep, list[Results]]]:
     """Each sweep's results, for every experiment and rule."""
     return [
         (
             sweep,
-            [Results(experiment, rule, criterion) for experiment in experiments_of(sweep) for rule in RULES],
+            [
+                Results(experiment, rule, criterion, level)
+                for experiment in experiments_of(sweep)
+                for rule in RULES
+            ],
         )
         for sweep in find_sweeps(input_dir)
     ]

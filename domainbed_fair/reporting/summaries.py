@@ -5,11 +5,14 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from domainbed_fair.data.samples import Samples
+from domainbed_fair.lib.errors import listed
+from domainbed_fair.lib.job_args import source_envs
 from domainbed_fair.metrics import METRICS
 from domainbed_fair.records.runs import Record
 from domainbed_fair.reporting.tables import Cell, Grid
 
 MOST_NAMES = 100
+MOST_TESTS_APART = 2
 
 
 def data_summary(name: str, samples: Samples) -> str:
@@ -35,12 +38,15 @@ def data_summary(name: str, samples: Samples) -> str:
 
 def checkpoint_line(record: Record) -> str:
     names, held_out = record["environments"], record["args"]["test_envs"]
-    sources = [env for env in range(len(names)) if env not in held_out]
-    parts = [f"step {record['step']:>5}", f"loss {record.get('loss', float('nan')):.4f}"]
+    sources = source_envs(record["args"], len(names))
+    tests = {f"test ({names[env]})": [f"env{env}_in"] for env in held_out}
+    if len(held_out) > MOST_TESTS_APART:
+        tests = {f"test ({len(held_out)} domains)": [f"env{env}_in" for env in held_out]}
+    parts = [f"step {record['step']:>5}", *([f"loss {record['loss']:.4f}"] if "loss" in record else [])]
     for title, splits in [
         ("train", [f"env{env}_in" for env in sources]),
         ("validation", [f"env{env}_out" for env in sources]),
-        *((f"test ({names[env]})", [f"env{env}_in"]) for env in held_out),
+        *tests.items(),
     ]:
         figures = (
             f"{'acc' if metric == 'acc' else METRICS[metric].title} {_mean(record, splits, metric)}"
@@ -67,4 +73,4 @@ def _mean(record: Record, splits: Sequence[str], metric: str) -> str:
 
 
 def _counted(names: Sequence[str], counts: Iterable[int]) -> str:
-    return ", ".join(f"{name} ({count:,})" for name, count in zip(names, counts, strict=True))
+    return listed([f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)], MOST_NAMES)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from domainbed_fair.lib.errors import pick
@@ -20,6 +20,7 @@ from domainbed_fair.reporting.results import (
     metric_named,
     title_of,
 )
+from domainbed_fair.reporting.sampling import margin_of, share_interval
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def legend(shown: Sequence[str], with_references: bool) -> list[str]:
         lines.append(f"{title_of(metric)}: {metric_named(metric).meaning}{unit}{rows}")
     over = "the test rows and, if there are several, the trials" if with_references else "trials"
     lines += [
-        f"Each column is a held-out domain. ± is the standard error over {over}; n/a is undefined.",
+        f"Figures are of held-out domains. ± is the standard error over {over}; n/a is undefined.",
         "The column 'by' is the validation metric that chose the row's hyperparameters and checkpoint.",
     ]
     if with_references:
@@ -90,7 +91,7 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     title = f"{results.experiment.name}, selected by {RULES[results.rule]}"
     if results.is_empty:
         return Grid(title, notes=[f"No table: {notes.why_empty(results, None)}."])
-    labels = [label for label in results.labels if label not in results.cells or results.selected(label)]
+    labels = _labels(results)
     grid = Grid(f"{title}: {' / '.join(map(title_of, shown))}", ["Algorithm", "by"])
     grid.rows = [[Cell.of(label), Cell.of(results.criterion_of(label))] for label in labels]
     setting = [_counted(results.trials, "trial"), results.experiment.setting]
@@ -104,22 +105,96 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     grid.label_columns = len(grid.header)
 
     marks = Marks(results)
-    columns: list[int | str] = [*results.envs, AVERAGE, WORST] if len(results.envs) > 1 else [*results.envs]
-    for column in columns:
-        grid.header.append(results.name(column))
-        ranks = {metric: _ranks(results, marks, column, metric) for metric in shown}
-        for row, label in zip(grid.rows, labels, strict=True):
-            if not results.estimate(label, column, "acc").trials:
-                row.append(Cell.of("-"))
-                continue
-            figures = [
-                Figure(with_error(results, label, column, metric), ranks[metric].get(label, 0))
-                for metric in shown
-            ]
-            row.append(Cell(figures, marks.of(label, column, shown)))
+    if results.has_many_domains:
+        grid.title = f"{title}: {len(results.envs)} held-out domains"
+        columns = _columns_over_domains(results, marks, labels, shown)
+    else:
+        shown_envs: list[int | str] = [*results.envs]
+        if len(shown_envs) > 1:
+            shown_envs += [AVERAGE, WORST]
+        columns = {
+            results.name(column): _column(results, marks, labels, column, shown) for column in shown_envs
+        }
+    grid.header += columns
+    for row, *cells in zip(grid.rows, *columns.values(), strict=True):
+        row += cells
     grid.notes = [f"{'; '.join(setting)}.", *notes.on_the_data(results, shown)]
+    if results.has_many_domains:
+        grid.notes.append("In brackets are 95% intervals, for which the domains are the sample.")
     grid.notes += [*_meanings(grid), *notes.on_the_rows(results)]
     return grid
+
+
+def domains_grid(results: Results, shown: Sequence[str]) -> Grid:
+    """What the table of many domains leaves out: a row for each."""
+    labels, marks = _labels(results), Marks(results)
+    grid = Grid(" / ".join(map(title_of, shown)), ["Held out", *labels])
+    for env in results.envs:
+        grid.rows.append([Cell.of(results.name(env)), *_column(results, marks, labels, env, shown)])
+    grid.notes = _meanings(grid)
+    return grid
+
+
+def _labels(results: Results) -> list[str]:
+    return [label for label in results.labels if label not in results.cells or results.selected(label)]
+
+
+def _column(
+    results: Results,
+    marks: Marks,
+    labels: Sequence[str],
+    column: int | str,
+    shown: Sequence[str],
+    write: Callable[[Results, str, int | str, str], str] = with_error,
+) -> list[Cell]:
+    ranks = {metric: _ranks(results, marks, column, metric) for metric in shown}
+    return [
+        Cell(
+            [Figure(write(results, label, column, metric), ranks[metric].get(label, 0)) for metric in shown],
+            marks.of(label, column, shown),
+        )
+        if results.estimate(label, column, "acc").trials
+        else Cell.of("-")
+        for label in labels
+    ]
+
+
+def _columns_over_domains(
+    results: Results, marks: Marks, labels: Sequence[str], shown: Sequence[str]
+) -> dict[str, list[Cell]]:
+    columns = {}
+    for metric in shown:
+        cells = _column(results, marks, labels, AVERAGE, [metric], _with_interval)
+        columns[title_of(metric)] = cells if metric == shown[0] else [Cell(cell.figures) for cell in cells]
+    worst = [metric for metric in shown if metric in (shown[0], "acc")]
+    cells = _column(results, marks, labels, WORST, worst, _bare)
+    columns[f"{WORST} {' / '.join(map(title_of, worst))}"] = [Cell(cell.figures) for cell in cells]
+    columns[f"DP of {results.level:g} or more"] = [Cell.of(_share_at_level(results, row)) for row in labels]
+    return columns
+
+
+def _bare(results: Results, label: str, column: int | str, metric: str) -> str:
+    return formatted(results.estimate(label, column, metric).mean, metric)
+
+
+def _with_interval(results: Results, label: str, column: int | str, metric: str) -> str:
+    mean = results.estimate(label, column, metric).mean
+    margin = margin_of(results.error(label, column, metric), len(results.domains(label, metric)) - 1)
+    if math.isnan(margin):
+        return formatted(mean, metric)
+    return (
+        f"{formatted(mean, metric)} ({formatted(mean - margin, metric)}, {formatted(mean + margin, metric)})"
+    )
+
+
+def _share_at_level(results: Results, label: str) -> str:
+    if not (ratios := results.by_domain(label, "dp")) or math.isnan(
+        results.estimate(label, AVERAGE, "dp").mean
+    ):
+        return "n/a"
+    met = sum(ratio >= results.level for ratio in ratios)
+    low, high = share_interval(met, len(ratios))
+    return f"{met / len(ratios):.0%} ({100 * low:.0f}, {100 * high:.0f})"
 
 
 def baseline_of(results: Results, given: str | None) -> str | None:
@@ -132,7 +207,7 @@ def baseline_of(results: Results, given: str | None) -> str | None:
 
 def comparison_grid(results: Results, shown: Sequence[str], baseline: str) -> Grid:
     comparison = Comparison(results, baseline)
-    compared = [metric for metric in shown if metric in SHOWABLE] or ["acc"]
+    compared = [metric for metric in shown if metric in SHOWABLE and metric_named(metric).ranked] or ["acc"]
     grid = Grid(
         f"{results.experiment.name}: difference from {baseline}, averaged over held-out domains",
         ["Algorithm", *map(title_of, compared)],
@@ -146,8 +221,9 @@ def comparison_grid(results: Results, shown: Sequence[str], baseline: str) -> Gr
                 "" if math.isnan(low) else f" ({formatted(low, metric, '+')}, {formatted(high, metric, '+')})"
             )
             grid.rows[-1].append(Cell.of(f"{formatted(mean, metric, '+')}{interval} {verdict}"))
+    sample = "domains" if results.has_many_domains else "trials and test rows"
     grid.notes = [
-        f"Selected by {RULES[results.rule]}. In brackets, the 95% interval over trials and test rows. "
+        f"Selected by {RULES[results.rule]}. In brackets, the 95% interval over {sample}. "
         "A domain counts where both figures are defined.",
         *_meanings(grid),
     ]
@@ -156,7 +232,7 @@ def comparison_grid(results: Results, shown: Sequence[str], baseline: str) -> Gr
 
 def _ranks(results: Results, marks: Marks, column: int | str, metric: str) -> dict[str, int]:
     """Figures that print alike share a rank."""
-    if metric not in SHOWABLE:
+    if metric not in SHOWABLE or not metric_named(metric).ranked:
         return {}
     shown = {
         label: formatted(results.estimate(label, column, metric).mean, metric)

@@ -31,7 +31,9 @@ def by_domain(results: Results, rows: Sequence[str], fairness: str) -> Figure:
     height = max(3.8, LEGEND_LINE * (len(rows) + 4) / math.ceil(len(envs) / 2))
     figure, panels = make_panels(len(envs), 2, (4.8, height), LEGEND_WIDTH)
     all_points = []
-    for axes, env, counts in zip(panels, envs, results.label_counts, strict=False):
+    for axes, env, counts, totals in zip(
+        panels, envs, results.label_counts, results.label_totals, strict=False
+    ):
         axes.set_title(results.name(env)[:60])
         all_points.append(_algorithms(axes, results, rows, fairness, env))
         truth = results.estimate(TRUE_LABELS, env, fairness).mean
@@ -39,7 +41,7 @@ def by_domain(results: Results, rows: Sequence[str], fairness: str) -> Figure:
         present = counts[counts.any(1)]
         if fairness == "dp" and present.shape == (2, 2) and present.sum(1).min() >= LEAST_ROWS:
             ratios = np.linspace(0.02, 1, 99)
-            ceiling = 100 * metrics.accuracy_ceiling(present, ratios)
+            ceiling = 100 * metrics.accuracy_ceiling(totals[counts.any(1)], ratios)
             axes.plot(ratios, ceiling, "--", color="black", linewidth=1, label="ceiling")
     return _finished(figure, all_points)
 

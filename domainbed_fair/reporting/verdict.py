@@ -62,7 +62,7 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
     ]
     fairest = max(measured, key=lambda label: sign * mean(label, fairness), default=None)
     if fairest:
-        sentences.append(f"Of those that clearly beat a constant guess, the fairest is {figures(fairest)}.")
+        sentences.append(f"Of those that clearly beat a blind guess, the fairest is {figures(fairest)}.")
     elif candidates:
         sentences.append(f"None is named the fairest, as {title} is undefined.")
     for mark, labels in objections.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from domainbed_fair.scripts import flags
 
-PARTS = ["sweep", "tables", "images", "loading", "commands"]
+PARTS = ["sweep", "tables", "domains", "images", "loading", "commands"]
 
 
 @flags.command

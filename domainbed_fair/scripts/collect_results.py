@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from domainbed_fair.lib.errors import UserError, pick
+from domainbed_fair.lib.job_args import FAIRNESS_LEVEL, check_shares
 from domainbed_fair.scripts import flags
 
 
@@ -23,7 +24,14 @@ def main(argv: flags.Argv) -> None:
         "--metrics", nargs="+", default=[], help="the figures in a cell, such as acc eo_diff source_acc"
     )
     parser.add_argument("--baseline", help="the algorithm that the others are compared with (default: ERM)")
+    parser.add_argument(
+        "--fairness_level",
+        type=float,
+        default=FAIRNESS_LEVEL,
+        help="the DP that domains are held against (default: %(default)s)",
+    )
     args = parser.parse_args(argv)
+    check_shares(fairness_level=args.fairness_level)
 
     from domainbed_fair.lib import escaping, outputs
     from domainbed_fair.model_selection import Criterion
@@ -32,7 +40,9 @@ def main(argv: flags.Argv) -> None:
 
     if args.samples and not args.html:
         raise UserError("--samples has no effect without --html")
-    collected = results.collect(args.input_dir, Criterion(args.criterion, args.fairness_metric))
+    collected = results.collect(
+        args.input_dir, Criterion(args.criterion, args.fairness_metric), args.fairness_level
+    )
     sweeps = [sweep for sweep, _ in collected]
     own = sorted({name for sweep in sweeps for run in sweep.runs for name in run.own})
     shown = [pick("metric", name, results.SHOWABLE + own) for name in args.metrics]

@@ -7,7 +7,7 @@ from domainbed_fair.lib.errors import pick
 from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.scripts import flags
 
-OPEN_DATASETS = ["ccMNIST", "NYSF", "NYSF2014", "ACSExcerpts"]
+OPEN_DATASETS = ["ccMNIST", "NYSF", "NYSF2014", "ACSExcerpts", "CensusKDD"]
 
 
 @flags.command

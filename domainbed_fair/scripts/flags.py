@@ -96,6 +96,15 @@ def add_file_flags(parser: Parser | argparse._ArgumentGroup, categorical: str) -
     )
 
 
+def add_decision_flags(parser: Parser, rows: str) -> None:
+    parser.add_argument(
+        "--threshold", type=float, metavar="T", help="decide positive from this probability up"
+    )
+    parser.add_argument(
+        "--top", type=float, metavar="SHARE", help=f"decide positive for this share of {rows}"
+    )
+
+
 def add_training_flags(parser: Parser) -> None:
     """Those of `train` that a sweep passes to all its jobs."""
     parser.add_argument("--task", choices=TASKS, help=f"default: {JobArgs.task}")
@@ -103,12 +112,7 @@ def add_training_flags(parser: Parser) -> None:
     parser.add_argument(
         "--forward", action="store_true", help="domains are in order of time; train on the earlier ones only"
     )
-    parser.add_argument(
-        "--threshold", type=float, metavar="T", help="decide positive from this probability up"
-    )
-    parser.add_argument(
-        "--top", type=float, metavar="SHARE", help="decide positive for this share of a domain"
-    )
+    add_decision_flags(parser, "each domain")
     parser.add_argument("--seed", type=int, help="of the weights and the batches")
     parser.add_argument("--steps", type=int, help="default: the dataset's")
     parser.add_argument(

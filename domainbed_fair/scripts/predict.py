@@ -5,7 +5,6 @@ from pathlib import Path
 
 from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import DataArgs
 from domainbed_fair.scripts import flags
 
 
@@ -14,7 +13,11 @@ def main(argv: flags.Argv) -> None:
     parser = flags.Parser("predict", __doc__)
     parser.add_argument("--model", required=True, type=Path, metavar="FILE")
     parser.add_argument(
-        "--input", required=True, nargs="+", type=Path, help="a table, or image files and folders"
+        "--input",
+        required=True,
+        nargs="+",
+        type=Path,
+        help="a table, a folder of tables, or image files and folders",
     )
     parser.add_argument(
         "--output", required=True, type=Path, metavar="FILE", help="a CSV file, in the input's order"
@@ -23,6 +26,7 @@ def main(argv: flags.Argv) -> None:
         "--keep", **flags.LIST, default=[], metavar="COL", help="columns to copy over, such as an id"
     )
     parser.add_argument("--algorithm", metavar="FILE.py:name", help="for a model that needs its own code")
+    flags.add_decision_flags(parser, "the input")
     flags.add_file_flags(parser, "columns whose many unknown values really are new categories")
     args = parser.parse_args(argv)
     if args.output.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".json"):
@@ -30,13 +34,13 @@ def main(argv: flags.Argv) -> None:
     plugin = (args.algorithm or "").rpartition(":")[0]
     outputs.check(args.output, outputs.scores(args.keep), [*args.input, args.model, plugin])
 
-    from domainbed_fair.deploy.prediction import Predictor
+    from domainbed_fair.deploy.prediction import PredictArgs, Predictor
     from domainbed_fair.lib.escaping import write_csv
     from domainbed_fair.metrics import METRICS
     from domainbed_fair.reporting import render, summaries
 
     model = Predictor.load(args.model, args.algorithm)
-    scored = model.score(args.input, args.keep, DataArgs.of(vars(args)))
+    scored = model.score(args.input, args.keep, PredictArgs.of(vars(args)))
     scores = model.as_frame(scored, model.info["classes"])
     cells = scores.astype(object).where(scores.notna(), None)
     write_csv(args.output, list(scores.columns), cells.itertuples(index=False))

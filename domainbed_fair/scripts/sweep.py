@@ -90,15 +90,17 @@ def make_parser() -> flags.Parser:
 
 def launch(args: argparse.Namespace, folder: Path) -> int:
     from domainbed_fair import command_launchers
+    from domainbed_fair.sweeps import costs, machine
     from domainbed_fair.sweeps.planning import plan_sweep
 
     options = LaunchOptions.of(vars(args))
     launcher = command_launchers.find(options.command_launcher)
-    sweep = plan_sweep(JobArgs.of(vars(args)), SweepShape.of(vars(args)))
-    waiting = len(sweep.unfinished())
-    print(
-        f"{len(sweep.jobs):,} jobs: {len(sweep.jobs) - waiting:,} finished, {waiting:,} to run.", flush=True
-    )
+    shape = SweepShape.of(vars(args))
+    sweep = plan_sweep(JobArgs.of(vars(args)), shape)
+    waiting = sweep.unfinished()
+    print(f"{len(sweep.jobs):,} jobs: {len(sweep.jobs) - len(waiting):,} finished, {len(waiting):,} to run.")
+    if waiting:
+        print(costs.cost_of(waiting, shape, options.workers or machine.usable_cpus()), flush=True)
     if waiting and not confirmed(args):
         return 1
     if failures := sweep.launch(launcher, options):

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.lib.errors import UserError
-from domainbed_fair.lib.job_args import JobArgs, SweepShape
+from domainbed_fair.lib.job_args import FEW_DOMAINS, JobArgs, SweepShape
 
-FEW_DOMAINS = 8  # up to so many are held out one at a time
 DEFAULT_FOLDS = 5
 
 Fold = tuple[int, ...]

@@ -9,11 +9,11 @@ from pathlib import Path
 from domainbed_fair import algorithms, hparams_registry
 from domainbed_fair.lib.devices import parse_device
 from domainbed_fair.lib.errors import UserError, plain
-from domainbed_fair.lib.job_args import JobArgs, LaunchOptions, SweepShape
+from domainbed_fair.lib.job_args import FEW_DOMAINS, JobArgs, LaunchOptions, SweepShape
 from domainbed_fair.records.job_folders import LOG, finished_at
 from domainbed_fair.records.sweep_plan import Plan, describe_job, packed_ids, shortened
 from domainbed_fair.reporting.summaries import data_summary
-from domainbed_fair.sweeps.folds import FEW_DOMAINS, Fold, Layout, layout_of
+from domainbed_fair.sweeps.folds import Fold, Layout, layout_of
 from domainbed_fair.training.jobs import Job, Launcher, Pairing, name_apart, refuse_unused_hparams
 
 log = logging.getLogger(__name__)

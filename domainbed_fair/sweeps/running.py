@@ -17,7 +17,6 @@ from domainbed_fair.model_selection import worth_keeping
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.records import job_folders
 from domainbed_fair.records.finding import named_files
-from domainbed_fair.records.runs import Run
 from domainbed_fair.records.sweep_plan import shortened
 from domainbed_fair.reporting.summaries import checkpoint_line, data_summary
 from domainbed_fair.training.jobs import Job
@@ -84,8 +83,8 @@ def _keep_weights(training: Training) -> None:
     job, step = training.job, training.records[-1]["step"]
     if job.args.save_model_every_checkpoint:
         _save_model(training, job.folder.model_at(step))
-    elif not job.args.skip_model_save and len(job.held_out) == 1:
-        steps = worth_keeping(Run.from_records(training.records))
+    elif not job.args.skip_model_save and tested_envs(vars(job.args)):
+        steps = worth_keeping(training.as_run())
         if step in steps:
             _save_model(training, job.folder.model_at(step), backbone=False)
         job.folder.keep_only(steps)

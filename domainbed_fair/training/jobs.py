@@ -15,6 +15,7 @@ from domainbed_fair import algorithms, datasets, hparams_registry
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.data.splits import check_splits, source_counts
+from domainbed_fair.decisions import Rule
 from domainbed_fair.lib import plugins, shell
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError, plain, unknown
@@ -48,6 +49,8 @@ class Job:
     fingerprint: str
     held_out: tuple[str, ...]
     kind: Kind
+    rows: int  # of the whole dataset
+    domains: int
     memory_needed: int  # bytes, roughly
 
     @property
@@ -131,8 +134,12 @@ class Pairing:
     def load_data(self) -> None:
         self.samples = self.dataset_class(self.args.data_dir, [], self.overrides).samples
         self.counts = self.samples.cell_counts()
+        _, classes, groups = self.counts.shape
+        Rule.checked(self.args.threshold, self.args.top, classes)
         for spec, (name, function) in zip(self.args.metric, self.metrics.items(), strict=True):
-            if fault := own_metrics.fault_of(name, function, *self.counts.shape[1:]):
+            if fault := own_metrics.fault_of(
+                name, function, classes, groups, self.samples.weight is not None
+            ):
                 raise plugins.refusal("metric", spec, fault)
 
     @property
@@ -169,10 +176,10 @@ class Pairing:
         paired: bool = False,
     ) -> Job:
         """In a sweep, the job's folder is named by its id."""
-        values = vars(self.args) | {"test_envs": test_envs, "paired": paired}
+        values: dict[str, Any] = vars(self.args) | {"test_envs": test_envs, "paired": paired}
         sources = self._usual_sources(test_envs)
         hparams, settings_digest = self._draw(hparams_seed, trial_seed, sources)
-        options = [[name, values[name]] for name in IDENTIFYING_IF_SET if _is_set(values[name])]
+        options = [[name, values[name]] for name in IDENTIFYING_IF_SET if values[name]]
         job_id = training_id = digest(settings_digest, test_envs, *options)[:16]
         if self.metric_versions:
             job_id = digest(training_id, self.metric_versions)[:16]
@@ -190,6 +197,8 @@ class Pairing:
             self.samples.fingerprint,
             tuple(self.samples.domains[env] for env in test_envs),
             self.kind,
+            len(self.samples.y),
+            len(self.counts),
             self._memory_needed(hparams, sources),
         )
 
@@ -223,10 +232,6 @@ class Pairing:
             )
             self._draws[key] = hparams, identity
         return self._draws[key]
-
-
-def _is_set(value: object) -> bool:
-    return value is not None and value is not False  # a threshold of 0 is set
 
 
 def name_apart(pairings: Sequence[Pairing], earlier: Plan) -> None:

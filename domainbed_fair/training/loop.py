@@ -15,6 +15,7 @@ import torch
 from domainbed_fair import algorithms, metrics
 from domainbed_fair.data import augment
 from domainbed_fair.data.batches import Batch, Unlabeled
+from domainbed_fair.decisions import Rule, threshold_for
 from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
@@ -23,7 +24,7 @@ from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.optim.replay import Replayer
-from domainbed_fair.records.runs import FORMAT_VERSION, Record
+from domainbed_fair.records.runs import FORMAT_VERSION, OUT, Record, Run
 from domainbed_fair.training import own_metrics
 from domainbed_fair.training.jobs import Job
 from domainbed_fair.training.rows import JobRows
@@ -44,6 +45,8 @@ class Training:
             self.args.seed, self.args.test_envs, self.args.hparams_seed, self.args.trial_seed
         )
         self.records: list[Record] = []
+        self._run: Run | None = None
+        self.rule = Rule.of(vars(self.args))
         self.algorithm_class = algorithms.get_algorithm_class(self.args.algorithm)
         self.metrics = own_metrics.load_metrics(self.args.metric)
         metric_versions = {name: version_of(function) for name, function in self.metrics.items()}
@@ -130,21 +133,69 @@ class Training:
         return digest(*(tensor.detach().float().cpu().contiguous().numpy() for tensor in seen))
 
     def evaluate(self) -> dict[str, Any]:
-        """Every metric of every split, from one forward pass over each."""
+        """Every metric of every split."""
+        splits, probabilities = self.splits, self.probabilities()
+        predicted = self.rule.decide(probabilities, splits.weights, splits.sizes)
+        found = splits.measure(probabilities, predicted)
+        columns = {name: metrics.listed(values) for name, values in found.items()} | self._effective_sizes
+        for name, function in self.metrics.items():
+            columns[name] = own_metrics.measure(function, splits, probabilities)
+        names = (f"env{env}_{part}" for env in range(len(splits.sizes) // 2) for part in ("in", "out"))
+        return {
+            f"{split}_{name}": values[index]
+            for index, split in enumerate(names)
+            for name, values in columns.items()
+        }
+
+    def probabilities(self) -> np.ndarray:
+        """Of the measured rows."""
         self.algorithm.eval()
-        record: dict[str, Any] = {}
-        for name, rows in self.rows.measured.items():
-            with self.data.as_current():
-                logits = rows.map(self.algorithm.predict).cpu().double()
-            if not logits.isfinite().all():
-                raise FloatingPointError("the model's predictions are not finite")
-            y, probabilities, z = rows.y.cpu().numpy(), logits.T.softmax(0).T.numpy(), rows.z.cpu().numpy()
-            values = metrics.measure(y, probabilities, z, len(self.rows.samples.groups))
-            for metric, function in self.metrics.items():
-                values[metric] = own_metrics.measure(function, y, probabilities, z)
-            record |= {f"{name}_{metric}": value for metric, value in values.items()}
+        with self.data.as_current():
+            logits = torch.cat(
+                [
+                    rows.map(self.algorithm.predict).cpu().double()
+                    for rows in self.rows.measured.values()
+                    if len(rows)
+                ]
+            )
         self.algorithm.train()
-        return record
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's predictions are not finite")
+        return logits.T.softmax(0).T.numpy()
+
+    def threshold(self) -> float | None:
+        """For a row alone. Under a quota, it is the score that fills it on the validation rows."""
+        if not self.rule.top:
+            return self.rule.threshold
+        validating = np.isin(self.splits.split, [2 * env + OUT for env in self.sources])
+        weights = None if self.splits.weights is None else self.splits.weights[validating]
+        return threshold_for(self.rule.top, self.probabilities()[validating, 1], weights)
+
+    def as_run(self) -> Run:
+        """The records so far. Each is read only once."""
+        read = len(self._run.values) if self._run else 0
+        if not self._run or read < len(self.records):
+            new = Run.from_records(self.records[read:])
+            self._run = self._run.followed_by(new) if self._run else new
+        return self._run
+
+    @functools.cached_property
+    def splits(self) -> metrics.Splits:
+        """The measured rows: each domain's `in`, then its `out`."""
+        parts = list(self.rows.measured.values())
+
+        def joined(name: str) -> Any:
+            values = [getattr(rows, name) for rows in parts]
+            return None if values[0] is None else torch.cat(values).cpu().numpy()
+
+        sizes, groups = np.array([len(rows) for rows in parts]), len(self.rows.samples.groups)
+        return metrics.Splits(joined("y"), joined("z"), groups, sizes, joined("weight"), joined("unit"))
+
+    @functools.cached_property
+    def _effective_sizes(self) -> dict[str, list[Any]]:
+        if self.splits.weights is None and self.splits.units is None:
+            return {}
+        return {"effective": self.splits.effective_sizes().round(1).tolist()}
 
     def _step(self, batch: Batch, unlabeled: Unlabeled | None) -> Mapping[str, Any]:
         if self.job.hparams.get("data_augmentation") and self.data.photographs:

@@ -123,8 +123,9 @@ class JobRows:
 
         found = Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
         if samples.weight is not None:
-            found.weight = torch.from_numpy(samples.weight[rows]).to(self.device)
-        if samples.unit is not None and not stream:
+            weight = samples.weight[rows]
+            found.weight = torch.from_numpy(weight / weight.mean() if stream else weight).to(self.device)
+        if samples.unit is not None:
             found.unit = torch.from_numpy(samples.unit[rows]).to(self.device)
         return found
 
