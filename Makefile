@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint versions
+.PHONY: demo test lint versions reference
 
 demo: .venv/installed
 	$(BIN)/python -m domainbed_fair.scripts.sweep launch
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 
 versions: .venv/installed-dev
 	$(BIN)/python tests/record_versions.py $(if $(RELEASED),--released $(RELEASED))
+
+reference: .venv/installed-dev
+	$(BIN)/python tests/write_reference.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -143,6 +143,7 @@ class Algorithm(nn.Module):
         """A first stage. It runs again when a job resumes, so cache what is slow."""
 
     def batches(self, train: Rows) -> Iterator[Batch]:
+        """Endless batches: by default, `batch_size` rows from each source."""
         return train.batches(self.hparams["batch_size"], train.domain, self.hparams["class_balanced"])
 
     def phase(self) -> Hashable:

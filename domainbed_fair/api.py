@@ -149,6 +149,7 @@ def export(
 
 
 def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
+    """An exported model. `algorithm` is `FILE.py:name`, for a model that needs its own code."""
     from domainbed_fair.deploy.prediction import Predictor
 
     return Predictor.load(path, algorithm)

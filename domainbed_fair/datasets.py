@@ -124,6 +124,7 @@ class MultipleDomainDataset:
 
     @classmethod
     def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        """All the rows. `root` is the data folder, and `settings` holds the values of `DATA_HPARAMS`."""
         raise NotImplementedError
 
     @classmethod

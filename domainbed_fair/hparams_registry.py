@@ -52,10 +52,12 @@ BELOW = {
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:
+    """Those of draw 0."""
     return draw(algorithms.get_algorithm_class(algorithm), datasets.get_dataset_class(dataset), None, {})
 
 
 def random_hparams(algorithm: str, dataset: str, seed: int) -> dict[str, Any]:
+    """One draw of the random search."""
     return draw(algorithms.get_algorithm_class(algorithm), datasets.get_dataset_class(dataset), seed, {})
 
 

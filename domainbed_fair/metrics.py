@@ -39,12 +39,17 @@ METRICS = {
     "eopp_diff": Metric("EOpp gap", "range of the groups' true-positive rates; 0 is fair", False),
     "eo_diff": Metric("EO gap", "mean of the ranges of true- and false-positive rates; 0 is fair", False),
     "v_acc": Metric("V_acc", "variance of the (group, label) cells' accuracies; 0 is fair", False),
+    "eopp_ratio": Metric("EOpp ratio", "lowest over highest true-positive rate of a group; 1 is fair", True),
+    "eo_ratio": Metric("EO ratio", "the lower of that ratio and the false-positive rates'; 1 is fair", True),
     "precision": Metric("precision", "share of the positive predictions that are right", True),
     "recall": Metric("recall", "share of the positive rows that are predicted positive", True),
     "selection_rate": Metric("selection rate", "share of positive predictions", True, ranked=False),
     "average_precision": Metric("average precision", "precision, averaged over all recalls", True),
 }
-FAIRNESS_METRICS = ("dp", "dp_diff", "auc_fair", "eopp_diff", "eo_diff", "v_acc", "worst_group_acc")
+FAIRNESS_METRICS = (
+    *("dp", "dp_diff", "auc_fair"),
+    *("eopp_diff", "eopp_ratio", "eo_diff", "eo_ratio", "v_acc", "worst_group_acc"),
+)
 SCORE_METRICS = ("auroc", "auc_fair", "average_precision")  # all others follow from the counts
 
 
@@ -160,7 +165,7 @@ class Splits:
         is_new = np.ones(len(order), bool)
         is_new[1:] = (scores[1:] != scores[:-1]) | (self.split[1:] != self.split[:-1])
         ranks = is_new.cumsum() - 1  # tied rows of a split share one
-        rank_bounds = np.searchsorted(np.flatnonzero(is_new), self.bounds).tolist()
+        rank_bounds = np.r_[0, is_new.cumsum()][self.bounds].tolist()
 
         def ahead(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             """For each row, the members' weight at or above it in its split, and that with ties halved."""
@@ -214,6 +219,9 @@ def from_counts(
     low_alarms, high_alarms = _extremes(false_alarms, compared & others_large)
     selection_rate = predicted.sum(0)[1] / class_sizes.sum(0)
     worst = np.fmax if least_in_cell else np.maximum  # `fmax` passes over a class with too few large cells
+    lowest = np.fmin if least_in_cell else np.minimum
+    hit_ratios = low_hits / high_hits
+    alarm_ratios = np.where(high_alarms == 0, 1, low_alarms / high_alarms)  # no false alarm is no unfairness
 
     whole_groups = compared & (large | ~common).all(1, keepdims=True)
     cells, enough = whole_groups & common, whole_groups.sum((0, 1)) >= 2
@@ -227,6 +235,8 @@ def from_counts(
         "dp_diff": np.where(common, high_rate - low_rate, 0)[positives].max(0),
         "eopp_diff": worst.reduce((high_hits - low_hits)[positives]),
         "eo_diff": worst.reduce((high_hits - low_hits + high_alarms - low_alarms)[positives] / 2),
+        "eopp_ratio": lowest.reduce(hit_ratios[positives]),
+        "eo_ratio": lowest.reduce(np.minimum(hit_ratios, alarm_ratios)[positives]),
         "v_acc": np.where(enough, variance, np.nan),
         "precision": np.where(common, correct.sum(0) / predicted.sum(0), 1)[positives].min(0),
         "recall": np.where(common, recall, 1)[positives].min(0),

@@ -203,8 +203,8 @@ def test_mldg_takes_the_gradient_after_a_real_adam_step(table):
 def test_feature_distances_shrink(table, erm, name):
     training = trained(table, name, 400, mmd_gamma=10)
     assert (
-        training.algorithm.distance(domain_features(training))
-        < training.algorithm.distance(domain_features(erm)) / 2
+        training.algorithm.distance(torch.stack(domain_features(training)))
+        < training.algorithm.distance(torch.stack(domain_features(erm))) / 2
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import write_reference
 from helpers import succeed
 
 from domainbed_fair import algorithms, command_launchers, datasets, hparams_registry
@@ -80,3 +81,7 @@ def test_examples_run_and_links_lead_somewhere(page, workplace, monkeypatch):
 def test_every_algorithm_and_dataset_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in [*algorithms.BUILT_IN, *datasets.DATASETS] if f"`{name}`" not in text] == []
+
+
+def test_the_reference_follows_the_docstrings():
+    assert write_reference.PAGE.read_text() == write_reference.reference(), "run `make reference`"

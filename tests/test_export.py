@@ -114,7 +114,8 @@ def test_images(image_table, tmp_path):
         image=lambda frame: [str(image_table.parent / name) for name in frame["image"]]
     )
     test_rows = frame.iloc[prepared(image_table, "ERM").rows.splits[0].inside]
-    assert loaded.evaluate(test_rows) == pytest.approx(reported(tmp_path, "ERM"), abs=0.01)
+    found = pd.Series(loaded.evaluate(test_rows), dtype=float).to_dict()
+    assert found == pytest.approx(reported(tmp_path, "ERM"), abs=0.01, nan_ok=True)
     (tmp_path / "broken.png").write_text("no image")
     scores = loaded.predict([frame["image"][1], tmp_path / "broken.png", frame["image"][0]])
     assert (

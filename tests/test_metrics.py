@@ -40,6 +40,11 @@ def reference(y, probabilities, z):
                 "auc_fair": max(max(auc, 1 - auc) for auc in aucs),
                 "eopp_diff": fair.equal_opportunity_difference(**given),
                 "eo_diff": fair.equalized_odds_difference(**given, agg="mean"),
+                "eopp_ratio": fair.equal_opportunity_ratio(**given),
+                "eo_ratio": fair.equalized_odds_ratio(**given),
+                "precision": sk.precision_score(y == k, predicted == k),
+                "recall": sk.recall_score(y == k, predicted == k),
+                "average_precision": sk.average_precision_score(y == k, probabilities[:, k]),
             }
         )
     return {
@@ -47,7 +52,11 @@ def reference(y, probabilities, z):
         "balanced_acc": sk.balanced_accuracy_score(y, predicted),
         "worst_group_acc": min(cells),
         "v_acc": np.var(cells),
-        **{n: (min if n in ("auroc", "dp") else max)(row[n] for row in by_class) for n in by_class[0]},
+        "selection_rate": predicted.mean() if classes == 2 else None,
+        **{
+            n: (min if metrics.METRICS[n].higher_is_better else max)(row[n] for row in by_class)
+            for n in by_class[0]
+        },
     }
 
 
@@ -82,6 +91,12 @@ def test_nobody_predicted_positive():
         "auc_fair": 0.5,
         "eopp_diff": 0,
         "eo_diff": 0,
+        "eopp_ratio": None,
+        "eo_ratio": None,
+        "precision": None,
+        "recall": 0,
+        "selection_rate": 0,
+        "average_precision": 0.5,
         "v_acc": 0.25,
     }
 
@@ -130,7 +145,10 @@ def test_under_least_rows_a_stray_class_blanks_nothing():
     y, probabilities, z = random_case(0, 2, 2)
     y[:2] = 2
     found = metrics.evaluate(y, np.c_[probabilities, np.zeros(len(y))], z, least_rows=20)
-    assert found == pytest.approx(metrics.evaluate(y[2:], probabilities[2:], z[2:]), abs=0.06)
+    of_two = metrics.evaluate(y[2:], probabilities[2:], z[2:])
+    for name in "precision", "recall", "average_precision":  # of three classes, they are the worst one's
+        assert found.pop(name) <= of_two.pop(name) + 0.06
+    assert found == pytest.approx(of_two | {"selection_rate": None}, abs=0.06)
 
 
 def test_one_class():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import types
 import warnings
 
@@ -83,7 +84,10 @@ def test_the_steps_of_a_phase_run_the_same_operations(name, hparams, table, imag
 
 
 def test_a_step_that_draws_on_the_host_is_noticed(table):
-    assert varying_phases_of(short_job(table, "Mixup", {}, "cpu")) == [()]
+    training = short_job(table, "ERM", {}, "cpu")
+    objective, scales = training.algorithm.objective, itertools.count(1)
+    training.algorithm.objective = lambda batch: {"loss": objective(batch)["loss"] / next(scales)}
+    assert varying_phases_of(training) == [()]
 
 
 def test_a_subclass_is_not_replayed_unless_it_says_so():

@@ -70,7 +70,8 @@ def test_weights_reach_the_rows_and_are_no_input(tmp_path):
     frame["w"] = np.where(frame["group"] == "f", 3, 1) * (frame.index >= 8)
     rows = rows_of(frame, tmp_path, weight="w")
     assert "w" not in rows.data.encoding.names and rows.caveats == ["dropped 8 rows of weight 0"]
-    assert torch.equal(rows.train.weight, 3.0 - 2 * rows.train.z.double())
+    given = 3.0 - 2 * rows.train.z.double()
+    assert torch.allclose(rows.train.weight, given / given.mean())
     by_group = rows.data.cell_counts.sum((0, 1))
     assert by_group.sum() == pytest.approx(len(rows.train)) and by_group[0] > 2.5 * by_group[1]
 
@@ -85,7 +86,7 @@ def test_weights_reach_the_rows_and_are_no_input(tmp_path):
         ("person", None, {"unit": "person"}, "the unit 'person' is missing in 1 rows"),
         ("w", 1, {"unit": "site"}, "must name different columns"),
         ("w", 1, {"unit": "kind0"}, "every unit of 's0' is in a source too"),
-        ("w", 1, {"forward": True}, "the first cannot be tested|no domain"),
+        ("w", 1, {"forward": True}, "nothing earlier to train on"),
         ("w", 1, {"domain_order": ["s1", "s0", "s3"]}, "lacks the domain 's2'"),
     ],
 )

@@ -184,7 +184,7 @@ def test_the_group_is_an_input_only_if_asked(table):
 @pytest.mark.parametrize(
     ("change", "flags", "cause"),
     [
-        (lambda f: f, ["--domain", "x1"], "domains; there must be 2 to 100"),
+        (lambda f: f, ["--domain", "x1"], "domains of under 20 rows"),
         (lambda f: f, ["--label", "lable"], "unknown column 'lable'; the nearest is 'label'"),
         (lambda f: f, ["--label", "kind1=aa"], "the nearest is 'a'"),
         (lambda f: f, ["--label", "kind1>3"], "must hold numbers"),

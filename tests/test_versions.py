@@ -13,10 +13,11 @@ import test_foreign
 from helpers import trained
 
 from domainbed_fair import algorithms, losses
+from domainbed_fair.data import splits
 from domainbed_fair.generators import base, transformation
 from domainbed_fair.lib import released, syntax, versions
 from domainbed_fair.lib.hashing import digest
-from domainbed_fair.training import jobs, rows
+from domainbed_fair.training import jobs
 
 RECORDED = json.loads(record_versions.GOLDEN.read_text())
 
@@ -88,7 +89,7 @@ def test_algorithms_py_is_as_released():
 
 
 def test_changed_numbers_are_caught_and_a_new_version_admits_them(monkeypatch):
-    distance, split = losses.coral_penalty, rows.split_environment
+    distance, split = losses.coral_penalty, splits.split_environment
     monkeypatch.setattr(losses, "coral_penalty", lambda *pair: 1.1 * distance(*pair))
     (complaint,) = record_versions.complaints(RECORDED, record_versions.measure(["CORAL"]))
     assert complaint.startswith("CORAL: its numbers have changed")
@@ -96,7 +97,7 @@ def test_changed_numbers_are_caught_and_a_new_version_admits_them(monkeypatch):
     assert record_versions.complaints(RECORDED, record_versions.measure(["CORAL"])) == []
 
     monkeypatch.setattr(
-        rows, "split_environment", lambda samples, env, _, *more: split(samples, env, 1, *more)
+        splits, "split_environment", lambda samples, env, _, *more: split(samples, env, 1, *more)
     )
     measured = record_versions.measure([])
     assert "raise PROTOCOL" in record_versions.complaints(RECORDED, measured)[0]

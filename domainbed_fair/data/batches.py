@@ -61,6 +61,7 @@ class Batch(Sequence[tuple[Tensor, Tensor]]):
         return torch.stack([part[:rows] for part in self.split(values)])
 
     def with_x(self, x: Tensor) -> "Batch":
+        """The same rows with other inputs."""
         batch = copy.copy(self)
         batch.x = x
         return batch

@@ -32,6 +32,8 @@ class Option(Distribution):
 
 @dataclass(frozen=True)
 class Choice(Distribution):
+    """A search takes any of the values, with equal chances."""
+
     values: Sequence[Any]
 
     def sample(self, rng: random.Random) -> Any:
@@ -40,6 +42,8 @@ class Choice(Distribution):
 
 @dataclass(frozen=True)
 class Uniform(Distribution):
+    """A search draws evenly from the range."""
+
     low: float
     high: float
 
@@ -49,6 +53,8 @@ class Uniform(Distribution):
 
 @dataclass(frozen=True)
 class LogUniform(Distribution):
+    """A search draws the logarithm evenly from the range."""
+
     low: float
     high: float
     integer: bool = field(default=False, kw_only=True)

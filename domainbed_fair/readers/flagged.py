@@ -8,7 +8,7 @@ import numpy as np
 
 from domainbed_fair.data.categories import positions_among
 from domainbed_fair.lib.errors import UserError, listed
-from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs
+from domainbed_fair.lib.job_args import FEW_DOMAINS, LEAST_ROWS, DataArgs
 from domainbed_fair.readers.cells import Categories, tidy
 from domainbed_fair.readers.deciding import Evidence
 from domainbed_fair.readers.roles import (
@@ -99,7 +99,7 @@ class FlaggedTable:
             raise UserError("--label, --sensitive, --domain, --weight and --unit must name different columns")
         with_roles = set.union(*columns)
         for name in sorted(set(map(table.find, args.drop)) - with_roles):
-            table.notes.append(f"Left out {name!r}")
+            table.notes.append(f"Left out {name!r}: --drop")
             del table.columns[name]
         self.image = args.image and table.find(args.image)
         # In the order of their names, so that rearranging a file changes no result.
@@ -150,6 +150,12 @@ class FlaggedTable:
         _require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
         sizes = domains.counts(kept)
         too_small = (sizes > 0) & (sizes < LEAST_ROWS)
+        if too_small.sum() > FEW_DOMAINS and (sizes >= LEAST_ROWS).sum() < 2:
+            named = " ".join(map(str, self.homes))
+            raise UserError(
+                f"{named!r} gives {too_small.sum():,} domains of under {LEAST_ROWS} rows; "
+                "cut it, as in 'COL>=25'"
+            )
         if too_small.any() and (sizes >= LEAST_ROWS).sum() >= 2 and not all_domains_named:
             names = listed(list(map(repr, itertools.compress(domains.names, too_small))))
             self.caveats.append(

@@ -36,7 +36,8 @@ def read_user_table(args: DataArgs) -> Samples:
     path = Path(args.dataset)
     table = read_tables(path, expected, args.columns)
     if not path.is_file() and FILE_COLUMN not in map(plain, args.categorical):  # new rows come in other files
-        args = dataclasses.replace(args, drop=(*args.drop, FILE_COLUMN))
+        if FILE_COLUMN not in map(plain, [*expected, *args.drop]):
+            del table.columns[FILE_COLUMN]
     elif FILE_COLUMN in map(plain, args.domain) and not table.has(FILE_COLUMN):
         raise UserError(
             "--domain file needs a folder of tables, or a pattern in quotes, such as 'states/*.csv'"

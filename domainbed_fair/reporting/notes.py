@@ -10,7 +10,7 @@ from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.records.runs import IN, OUT, least_in_cell
 from domainbed_fair.reporting.results import Results, title_of
 
-ERROR_RATES = ("eopp_diff", "eo_diff", "v_acc", "worst_group_acc")
+ERROR_RATES = ("eopp_diff", "eopp_ratio", "eo_diff", "eo_ratio", "v_acc", "worst_group_acc")
 
 
 def on_the_data(results: Results, shown: Sequence[str]) -> list[str]:

@@ -23,7 +23,8 @@ def cost_of(jobs: Sequence[Job], shape: SweepShape, cores: int) -> str:
     seconds = math.fsum(map(_seconds, jobs)) / min(cores, len(jobs))
     megabytes = math.fsum(map(_bytes, jobs)) / 1e6
     disk = f"{megabytes / 1000:,.0f} GB" if megabytes > 2000 else f"{math.ceil(megabytes):,} MB"
-    text = f"Very roughly {_duration(seconds)} on {cores} CPU {'cores' if cores > 1 else 'core'}, and {disk} of disk."
+    machine = f"{cores} CPU cores" if cores > 1 else "1 CPU core"
+    text = f"Very roughly {_duration(seconds)} on {machine}, and {disk} of disk."
     if seconds > WORTH_SHRINKING and (flags := _shrinking_flags(jobs, shape)):
         text += f" To shrink it: {', '.join(flags)}."
     return text
