@@ -61,6 +61,7 @@ def test_predict_keeps_the_order_and_needs_only_the_inputs(table, model, tmp_pat
         "dp",
         "dp_diff",
         "auc_fair",
+        "selection_rate",
     }
 
 
