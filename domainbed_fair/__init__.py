@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from domainbed_fair.api import (
+        calibrate,
         check_algorithm,
         check_dataset,
         check_metric,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UserError",
+    "calibrate",
     "check_algorithm",
     "check_dataset",
     "check_metric",

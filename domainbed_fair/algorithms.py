@@ -6,12 +6,11 @@ inherited, it lets a GPU replay its steps: it promises that those of one `phase`
 """
 
 import copy
-import dataclasses
 import importlib.util
 import inspect
 import itertools
 import logging
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -20,23 +19,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_fair import losses, networks
-from domainbed_fair.adapters import foreign
+from domainbed_fair.adapters import foreign, scorers
+from domainbed_fair.correction import notions
+from domainbed_fair.correction.chances import Chances
+from domainbed_fair.correction.frontier import Frontier
 from domainbed_fair.data import augment
 from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
 from domainbed_fair.data.data_info import DataInfo, with_data
+from domainbed_fair.decisions import Rule
 from domainbed_fair.generators.ddg import Swapper
 from domainbed_fair.generators.farcon import FarconAutoencoder
 from domainbed_fair.generators.munit import MUNIT
 from domainbed_fair.generators.reference import Reference
 from domainbed_fair.generators.transformation import StyleTransformation, Transformation
 from domainbed_fair.generators.translators import Translators
+from domainbed_fair.generators.two_heads import TwoHeads
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import ByKind, Choice, LogUniform, Option, Uniform, declared_hparams
 from domainbed_fair.lib.errors import UserError, pick
-from domainbed_fair.lib.job_args import FEW_DOMAINS, LEAST_ROWS
+from domainbed_fair.lib.hashing import digest
+from domainbed_fair.lib.job_args import FAIRNESS_LEVEL, FEW_DOMAINS, LEAST_ROWS
 from domainbed_fair.optim import correlation_shift
-from domainbed_fair.optim.optimization import Counter, Multiplier, RunningGap, WeightAverage, adam, descend
-from domainbed_fair.optim.parity import ParityCorrection, independence_weights
+from domainbed_fair.optim.optimization import Counter, Multiplier, RunningGap, adam, descend
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +83,11 @@ def name_of(algorithm: Any) -> str:
     return algorithm.__name__
 
 
-def _module_of(spec: str) -> str:
-    return plugins.load_object(f"{spec.rpartition(':')[0]}:__name__")
+def version_with(algorithm: type["Algorithm"], hparams: Mapping[str, Any], read: Callable[[Any], str]) -> str:
+    """The algorithm's version, by `read`. A scorer from the user's file is part of it."""
+    if ":" in str(hparams.get("scorer")) and issubclass(algorithm, FEDORAPlus):
+        return digest(read(algorithm), read(get_algorithm_class(hparams["scorer"])))[:12]
+    return read(algorithm)
 
 
 def _may_be_algorithm(found: Any) -> bool:
@@ -102,7 +109,7 @@ def _adapt(found: Any, spec: str | None) -> type["Algorithm"]:
             members |= {"DEFINED_BY": None, "SETTINGS": estimators.settings(estimator)}
     if spec:
         name = spec.rpartition(":")[2]
-        members |= {"SPEC": spec, "DEFINED_BY": (_module_of(spec), name)}
+        members |= {"SPEC": spec, "DEFINED_BY": (plugins.module_of(spec), name)}
     return type(name, (base,), {**members, "__module__": foreign.__package__})
 
 
@@ -141,6 +148,9 @@ class Algorithm(nn.Module):
 
     def prepare(self, train: Rows) -> None:
         """A first stage. It runs again when a job resumes, so cache what is slow."""
+
+    def adapt(self, target: Rows) -> None:
+        """Under adaptation it follows `prepare`, with all the unlabeled target rows. Their `y` is 0."""
 
     def batches(self, train: Rows) -> Iterator[Batch]:
         """Endless batches: by default, `batch_size` rows from each source."""
@@ -576,92 +586,56 @@ class DDG_FC(_Constrained, DDG, replayed=True):
     """DDG with the fairness constraint on the real batch."""
 
 
-class FEDORAPlus(ERM, replayed=True):
-    """A plain classifier whose decisions are corrected until each source domain meets `fairness_level`.
+class FEDORAPlus(Algorithm):
+    """A scorer, and a correction of its decisions that is chosen to hold `fairness_level` on a new domain.
 
-    A second head guesses a row's (domain, group) cell, which says how to correct it. Images also get a
-    synthetic domain, of all hues, where z tells nothing of y. It is one more cell, and needs no correction.
+    One fit gives the corrections for all levels. Under adaptation, the target's unlabeled rows calibrate one.
     """
 
-    HPARAMS = {
-        "fairness_level": 0.85,  # the DP wanted
-        "parity_margin": 0.1,  # what training rows must reach beyond it, since others fall short of them
-        "parity_per_domain": True,
-        "parity_pooling": 0.01,  # a domain may fall short by this rate for each logit of price that it saves
-        "parity_dual_lr": 1.0,
-        "parity_start": ByKind(table=0.0, small_image=0.5, image=0.0),  # the share of steps without it
-        "weight_averaging": 0.99,
-        "pooled_batches": True,  # or a small domain's rows are learned by heart
-        "quantile_bins": 64,
-        "lr": dataclasses.replace(
-            networks.LEARNING_RATE, table=dataclasses.replace(networks.LEARNING_RATE.table, default=3e-3)
-        ),
-        "synthetic_hue": 0.5,  # as a share of a circle; 0 makes no synthetic domain
-        "synthetic_independence": True,
+    HPARAMS = declared_hparams(TwoHeads) | {
+        "fairness_level": FAIRNESS_LEVEL,
+        "scorer": "auto",  # trees on tables and network on images; or FILE.py:name
+        "unfamiliar_share": 0.6,  # of the prices, for an image in a new style: only those in doubt then move
+        "trees": 300,  # at most
+        "quantile_bins": 254,
     }
-    FAIRNESS = "dp"
-    synthetic_weights: Tensor
+    FAIRNESS: str | None = "dp"
+    ITERATIVE = False
+    VERSION = 2
+    frontier: Frontier
+
+    def __init__(
+        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
+    ) -> None:
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        self.FAIRNESS = notions.RATIOS[self.hparams["fair_notion"]]
+        self.scorer = scorers.scorer_for(self.hparams)
 
     @classmethod
     def unsupported(cls, data: DataInfo) -> str | None:
-        too_many = data.cell_counts.size * data.num_groups > 1_000_000
-        return "needs sources × classes × groups² to be at most a million" if too_many else None
+        too_many = data.num_classes * data.num_groups > notions.MOST_CELLS
+        return f"needs classes × groups to be at most {notions.MOST_CELLS}" if too_many else None
 
-    def build(self, data: DataInfo) -> None:
-        given = self.hparams
-        self.steps = Counter()
-        counts = data.cell_counts if given["parity_per_domain"] else data.cell_counts.sum(0, keepdims=True)
-        ratio = min(given["fairness_level"] + given["parity_margin"], 1)
-        self.correction = ParityCorrection(counts, ratio, given["parity_dual_lr"], given["parity_pooling"])
-        self.synthetic_cell = len(counts) * data.num_groups
-        self.heads = networks.WithSecondHead(self.featurizer, self.classifier, self.synthetic_cell + 1)
-        self.also_train(self.heads.head)
-        self.average = WeightAverage(self.heads, given["weight_averaging"])
-        weights = independence_weights(data.cell_counts)
-        if not given["synthetic_independence"]:
-            weights = torch.ones_like(weights)
-        self.register_buffer("synthetic_weights", weights, persistent=False)
+    def prepare(self, train: Rows) -> None:
+        from domainbed_fair.correction.fitting import fit_frontier
 
-    def batches(self, train: Rows) -> Iterator[Batch]:
-        if not self.hparams["pooled_batches"]:
-            return super().batches(train)
-        return train.batches(self.rows_a_step, torch.zeros_like(train.domain), self.hparams["class_balanced"])
+        data, (rows, outputs) = self.hparams.data, self.scorer.fit(train)
+        chances, people = self.scorer.chances(outputs, own_prices=False), scorers.people_of(train, data)[rows]
+        self.frontier = fit_frontier(chances, people, self.hparams["fair_notion"], data.rule)
 
-    def phase(self) -> Hashable:
-        """Whether the correction has begun."""
-        return int(self.steps.count) >= self.hparams["parity_start"] * self.hparams.data.total_steps
+    def adapt(self, target: Rows) -> None:
+        from domainbed_fair.correction.calibration import adapted
 
-    def objective(self, batch: Batch) -> Terms:
-        cells = batch.z
-        if self.hparams["parity_per_domain"]:
-            cells = batch.domain * self.hparams.data.num_groups + batch.z
-        self.average.follow(self.heads)
-        if self.phase():
-            self.correction.ascend(*self.uncorrected(batch.x), cells)
-        self.steps.next()
-        terms = self.both_losses(batch.x, batch.y, cells)
-        if self.hparams["synthetic_hue"] and not self.hparams.data.is_table:
-            synthetic = self.both_losses(
-                augment.turn_hue(batch.x, self.hparams["synthetic_hue"]),
-                batch.y,
-                torch.full_like(cells, self.synthetic_cell),
-                self.synthetic_weights[batch.domain, batch.y, batch.z],
-            )
-            terms["loss"] = terms["loss"] + synthetic["loss"]
-        return terms
+        data, level = self.hparams.data, self.hparams["fairness_level"]
+        chances = self.scorer.chances(target.map(self.scorer).cpu().numpy(), own_prices=True)
+        self.frontier = adapted(self.frontier, chances, scorers.people_of(target, data), data.rule, level)
 
-    def both_losses(self, x: Tensor, y: Tensor, cells: Tensor, weights: Tensor | float = 1.0) -> Terms:
-        logits, cell_logits = self.heads(x)
-        nll = (weights * F.cross_entropy(logits, y, reduction="none")).mean()
-        cell_loss = F.cross_entropy(cell_logits, cells)
-        return {"loss": nll + cell_loss, "nll": nll, "cell_loss": cell_loss}
-
-    def uncorrected(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits, cell_logits = self.average(x)
-        return logits, cell_logits.softmax(1)[:, : self.synthetic_cell]
+    def chances(self, outputs: Tensor) -> Chances:
+        return self.scorer.chances(outputs.cpu().numpy(), own_prices=bool(self.frontier.calibration))
 
     def predict(self, x: Tensor) -> Tensor:
-        return self.correction(*self.uncorrected(x))
+        prices = np.array(self.frontier.at(self.hparams["fairness_level"]).prices)
+        return torch.from_numpy(self.chances(self.scorer(x)).logits(prices)).to(x.device)
 
 
 # Other fair methods
@@ -982,6 +956,7 @@ class _Estimator(Algorithm):
     HPARAMS = {"quantile_bins": 254}  # with their 255 edges, as fine as boosting's own bins
     ITERATIVE = False
     UNFITTED: ClassVar[Any] = None
+    CODED: ClassVar[bool] = False  # it takes each category as a code
     scorer: Any
 
     @classmethod
@@ -991,6 +966,8 @@ class _Estimator(Algorithm):
 
             if not estimators.takes_weights(cls.UNFITTED):
                 return "cannot use --weight, as its `fit` takes no sample_weight"
+        if data.rule.threshold and cls.UNFITTED is not None and not hasattr(cls.UNFITTED, "predict_proba"):
+            return "gives no probabilities for --threshold to cut"
         return None if data.is_table else "needs a table, or images under freeze_backbone"
 
     def make_estimator(self) -> Any:
@@ -1012,6 +989,7 @@ class _Estimator(Algorithm):
             seed=np.random.randint(1 << 31),
             groups=train.z.cpu().numpy(),
             weights=None if weights is None else weights.double().cpu().numpy(),
+            coded=self.CODED,
         )
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
@@ -1030,11 +1008,15 @@ class GradientBoosting(_Estimator):
         "tree_leaves": Choice([7, 15, 31, 63], default=31),
         "leaf_rows": Choice([LEAST_ROWS, 50, 100], default=LEAST_ROWS),  # the fewest that a leaf may hold
     }
+    CODED = True
 
     def make_estimator(self) -> Any:
         from sklearn.ensemble import HistGradientBoostingClassifier
 
+        from domainbed_fair.adapters import estimators
+
         return HistGradientBoostingClassifier(
+            categorical_features=estimators.coded_columns(self.hparams.data.encoding) or None,
             learning_rate=self.hparams["tree_lr"],
             max_iter=self.hparams["trees"],
             max_leaf_nodes=self.hparams["tree_leaves"],
@@ -1053,7 +1035,7 @@ class Reweighing(GradientBoosting):
         weights = torch.ones(len(train), device=train.device) if given is None else given
         cells = train.y * data.num_groups + train.z
         totals = np.bincount(cells.cpu(), weights.cpu(), data.num_classes * data.num_groups)
-        by_cell = independence_weights(totals.reshape(1, data.num_classes, data.num_groups))
+        by_cell = losses.independence_weights(totals.reshape(1, data.num_classes, data.num_groups))
         return weights * by_cell.flatten().to(train.device)[cells]
 
 
@@ -1075,6 +1057,8 @@ class Fairlearn(GradientBoosting):
     def unsupported(cls, data: DataInfo) -> str | None:
         if not importlib.util.find_spec("fairlearn"):
             return "needs the fairlearn package: pip install 'domainbed_fair[fairlearn]'"
+        if data.rule != Rule():
+            return "holds its constraint under its own decisions only, and not under --threshold or --top"
         if data.weighted:
             return "cannot use --weight, as fairlearn's reductions take no row weights"
         return "needs two classes" if data.num_classes != 2 else super().unsupported(data)

@@ -155,6 +155,19 @@ def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
     return Predictor.load(path, algorithm)
 
 
+def calibrate(
+    model: "Predictor | str | Path", input: Any, output: str | Path | None = None, **flags: Any
+) -> "Predictor":
+    """Fit a FEDORAPlus, or its file, to the rows of one new domain. Writes the result if `output` is given."""
+    if output:
+        outputs.check_model(output, [model] if isinstance(model, str | Path) else [])
+    loaded = load_model(model, flags.pop("algorithm", None)) if isinstance(model, str | Path) else model
+    calibrated = loaded.calibrate(input, **flags)
+    if output:
+        calibrated.save(output)
+    return calibrated
+
+
 def check_algorithm(algorithm: Any, hparams: dict[str, Any] | None = None) -> None:
     """Run the checks that every built-in passes. Raises AssertionError with the first that fails."""
     from domainbed_fair import conformance

@@ -50,6 +50,10 @@ class Rule:
             return np.array([1 - self.top, self.top])
         return np.eye(len(labels))[(self.stakes(len(labels)) * labels).argmax()]
 
+    def gains(self, guess: np.ndarray) -> np.ndarray:
+        """By label × decision: what a row wins or loses against that blind guess."""
+        return self.stakes(len(guess))[:, None] * (np.eye(len(guess)) - guess[:, None])
+
     def decide(
         self, probabilities: np.ndarray, weights: np.ndarray | None = None, sizes: np.ndarray | None = None
     ) -> np.ndarray:

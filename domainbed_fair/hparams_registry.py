@@ -45,10 +45,7 @@ AT_LEAST = {
     "generator_width": 4,
     "image_size": 16,
 }
-BELOW = {
-    **dict.fromkeys(["mlp_dropout", "resnet_dropout", "beta1", "fair_momentum"], 1),
-    **dict.fromkeys(["fairness_level", "parity_start", "weight_averaging"], 1),
-}
+BELOW_ONE = ("mlp_dropout", "resnet_dropout", "beta1", "fair_momentum", "fairness_level")
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:
@@ -162,8 +159,8 @@ def _checked(name: str, value: Any, declared: Distribution) -> Any:
         least = AT_LEAST.get(name, 0 if min(default, getattr(declared, "low", 0)) >= 0 else -math.inf)
         if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
             raise UserError(f"hyperparameter {name} must be a number of at least {least}, not {value!r}")
-        if value >= BELOW.get(name, math.inf):
-            raise UserError(f"hyperparameter {name} must be below {BELOW[name]}, not {value!r}")
+        if name in BELOW_ONE and value >= 1:
+            raise UserError(f"hyperparameter {name} must be below 1, not {value!r}")
         searched_over_reals = isinstance(declared, Uniform | LogUniform) and not getattr(
             declared, "integer", False
         )

@@ -6,6 +6,7 @@ no function here waits for the device, except `group_means`.
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -189,6 +190,14 @@ def log_odds_gap(logits: Tensor, y: Tensor, z: Tensor, num_groups: int) -> Tenso
     scores = logits.log_softmax(1).gather(1, (torch.ones_like(y) if classes == 2 else y)[:, None])[:, 0]
     means, filled = cell_means(scores, z * classes + y, num_groups * classes)
     return spread(means.view(num_groups, classes), filled.view(num_groups, classes)).square().sum()
+
+
+def independence_weights(cell_counts: np.ndarray) -> Tensor:
+    """Weights of the domain × class × group cells under which, in each domain, z tells nothing of y."""
+    expected = cell_counts.sum(2, keepdims=True) * cell_counts.sum(1, keepdims=True)
+    return torch.tensor(
+        expected / cell_counts.sum((1, 2), keepdims=True) / np.where(cell_counts, cell_counts, 1)
+    ).float()
 
 
 def reverse_gradient(features: Tensor, strength: Tensor | float) -> Tensor:

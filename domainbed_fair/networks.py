@@ -293,19 +293,6 @@ def Classifier(in_features: int, out_features: int, is_nonlinear: bool = False) 
     return nn.Linear(in_features, out_features)
 
 
-class WithSecondHead(nn.Module):
-    """A classifier's logits, and more from the same features."""
-
-    def __init__(self, featurizer: Any, classifier: nn.Module, n_outputs: int) -> None:
-        super().__init__()
-        self.featurizer, self.classifier = featurizer, classifier
-        self.head = nn.Linear(featurizer.n_outputs, n_outputs)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.featurizer(x)
-        return self.classifier(features), self.head(features)
-
-
 def Adversary(in_features: int, out_features: int, width: int, norm: type[nn.Module]) -> nn.Module:
     """FCR's adversary: two normalised hidden layers."""
     return perceptron(in_features, width, width, out_features, norm=norm)

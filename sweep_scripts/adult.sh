@@ -3,4 +3,4 @@
 source "$(dirname "$0")/common.sh"
 
 launch adult Adult --n_hparams 3 --single_test_envs
-launch adult Adult --n_hparams 3 --algorithms ERM FEDORA FEDORAPlus
+launch adult Adult --n_hparams 3 --algorithms ERM FEDORA

@@ -3,4 +3,4 @@
 source "$(dirname "$0")/common.sh"
 
 launch nysf2014 NYSF2014 --n_hparams 3 --single_test_envs
-launch nysf2014 NYSF2014 --n_hparams 3 --algorithms ERM FEDORA FEDORAPlus
+launch nysf2014 NYSF2014 --n_hparams 3 --algorithms ERM FEDORA

@@ -20,6 +20,10 @@ import torch
 import torch.nn.functional as F
 
 from domainbed_fair import algorithms, hparams_registry, metrics
+from domainbed_fair.correction.chances import Chances
+from domainbed_fair.correction.fitting import fit_frontier
+from domainbed_fair.correction.notions import People
+from domainbed_fair.decisions import Rule
 from domainbed_fair.generators import base
 from domainbed_fair.lib import devices, released, versions
 from domainbed_fair.lib.hashing import digest
@@ -58,9 +62,6 @@ ON_TABLES = {  # so that every term shows in a few steps; on images these would 
     "fatdm_alpha": 100.0,
     "farcon_beta": 10.0,
     "fair_dual_lr": 1.0,
-    "parity_margin": 0.14,
-    "parity_pooling": 1e-4,
-    "weight_averaging": 0.4,
 }
 VARIANTS = {
     "DANN": {"grad_penalty": 1},
@@ -223,14 +224,20 @@ def _algorithm_numbers(name, data):
         cases |= {f"{kind} variant": (flags, VARIANTS[name]) for kind, flags in data.items()}
     if issubclass(algorithms.get_algorithm_class(name), algorithms.LAFTR):
         cases["table adapting"] = data["table"] | ADAPTING, {}
-    if name == "FEDORAPlus":  # it corrects nothing until its decisions are unfair
-        cases["table longer"] = data["table"] | {"steps": 20}, {}
     numbers = {}
     for case, (flags, hparams) in cases.items():
         if training := _trained(name, flags, hparams):
             for term, value in training.records[-1].items():
                 if isinstance(value, float) and term not in ("epoch", "step_time"):
                     numbers[f"{case} {term}"] = [record[term] for record in training.records]
+            if name == "FEDORAPlus":
+                # Which correction is chosen turns on single rows, which rounding can tip. So the scorer and
+                # the solver are held apart.
+                numbers[f"{case} scorer"] = (
+                    training.train.map(training.algorithm.scorer, torch.arange(4)).flatten().tolist()
+                )
+                numbers["prices"] = _prices()
+                continue
             if scorer := getattr(training.algorithm, "scorer", None):
                 # Which member of a mixture gets a row is a lottery, which rounding can tip.
                 numbers[f"{case} shares"] = scorer.shares.tolist()
@@ -241,6 +248,16 @@ def _algorithm_numbers(name, data):
                 if case.startswith("table") and 0 < values.numel() <= SMALL_BUFFER:
                     numbers[f"{case} {buffer}"] = [values.flatten().cumsum(0).sum().item()]
     return numbers
+
+
+def _prices():
+    rng = np.random.default_rng(0)
+    z, domain, merit = rng.integers(2, size=6000), rng.integers(10, size=6000), rng.normal(size=6000)
+    y = (merit + z + rng.logistic(size=6000) > 0.5).astype(int)
+    outputs = np.c_[0 * z, merit + z - 0.5, 0 * z, 4 * z - 2 + rng.normal(size=6000), 0 * z]
+    people = People(y, z, domain, 2, 2, np.ones(6000))
+    frontier = fit_frontier(Chances.of(outputs, 2, 2), people, "demographic_parity", Rule())
+    return (np.ravel(frontier.corrections[16].prices) / 100).tolist()  # scaled to the solver's own tolerance
 
 
 def _protocol_numbers(data):

@@ -36,9 +36,10 @@ class Scorer:
     encoding: TableEncoding
     num_classes: int
     lottery: int = 0  # the seed by which rows are shared out
+    coded: bool = False  # categories are given as codes, and not as a column each
 
     def inputs(self, x: np.ndarray) -> Any:
-        return _inputs(x, self.encoding, self.members[0])
+        return _inputs(x, self.encoding, self.members[0], self.coded)
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         """Rows × classes. A row's logits do not depend on the other rows."""
@@ -61,6 +62,7 @@ def fit(
     seed: int,
     groups: np.ndarray | None = None,
     weights: np.ndarray | None = None,
+    coded: bool = False,
 ) -> Scorer:
     """Fit a copy of `estimator`. It gets the groups and the weights wherever a `fit` takes them."""
     estimator = clone(estimator, safe=False)
@@ -76,12 +78,12 @@ def fit(
         raise UserError(
             f"{type(final_step(estimator)).__name__}.fit takes no sample_weight, so it cannot use weights"
         )
-    inputs = _inputs(x, encoding, estimator)
+    inputs = _inputs(x, encoding, estimator, coded)
     try:
         with one_thread(), sklearn.config_context(enable_metadata_routing=False):
             estimator.fit(inputs, y, **extras)
         shares, members = zip(*_members(estimator), strict=True)
-        scorer = Scorer(list(members), np.array(shares), encoding, num_classes)
+        scorer = Scorer(list(members), np.array(shares), encoding, num_classes, coded=coded)
         if len(members) > 1 and groups is not None:
             scorer.lottery = _truest_lottery(scorer, x, groups * num_classes + y)
         scorer.logits(x[:1])
@@ -219,9 +221,24 @@ def _truest_lottery(scorer: Scorer, x: np.ndarray, cells: np.ndarray) -> int:
     return min(range(LOTTERIES), key=distance)
 
 
-def _inputs(x: np.ndarray, encoding: TableEncoding, estimator: Any) -> Any:
+def coded_columns(encoding: TableEncoding) -> list[int]:
+    """Which inputs are categories, for a `coded` scorer."""
+    count = sum(len(range(0, size, LEVELS)) for size in encoding.block_sizes)
+    return list(range(len(encoding.numeric), len(encoding.numeric) + count))
+
+
+def _coded(x: np.ndarray, encoding: TableEncoding) -> np.ndarray:
+    """Boosting takes 255 categories in a column, so a larger one is spread over several."""
+    columns = [x[:, : len(encoding.numeric)]]
+    for codes, size in zip(encoding.category_codes(x).T, encoding.block_sizes, strict=True):
+        shifted = codes[:, None] - np.arange(0, size, LEVELS)
+        columns.append(np.where((shifted > 0) & (shifted <= LEVELS), shifted, 0))
+    return np.hstack(columns, dtype=float)
+
+
+def _inputs(x: np.ndarray, encoding: TableEncoding, estimator: Any, coded: bool) -> Any:
     """Quantiles are rounded, so that no split point is a training value. Pipelines get column names."""
-    x = x.astype(float)
+    x = _coded(x, encoding) if coded else x.astype(float)
     for index, column in enumerate(encoding.numeric):
         if column.edges:
             steps = max(LEVELS, column.bins) / 2

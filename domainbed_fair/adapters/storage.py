@@ -30,6 +30,7 @@ TREES = ["sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.pr
 # These hold settings or numbers, or compute from them. None reads a file, imports, or evaluates text.
 PLAIN = [
     "collections.OrderedDict",
+    "functools.partial",
     "numpy.dtype",
     "numpy.mean",
     "scipy._lib.array_api_compat.numpy._aliases.asarray",
@@ -41,6 +42,7 @@ PLAIN = [
     "sklearn.gaussian_process._gpc._BinaryGaussianProcessClassifierLaplace",
     "sklearn.multiclass._ConstantPredictor",
     "sklearn.utils._bunch.Bunch",
+    "sklearn.utils.validation.check_array",
     *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("chi2", "f_classif")),
     *(f"sklearn.gaussian_process.kernels.{name}" for name in ("ConstantKernel", "Product", "RBF", "Sum")),
     *(f"sklearn.metrics._classification.{name}_score" for name in ("accuracy", "balanced_accuracy", "f1")),
@@ -59,7 +61,9 @@ OWN_MODULE = "(plug-in)"  # stands for the user's module, whose name depends on 
 def dumps(scorer: Scorer, own_module: str | None) -> bytes:
     members = _trimmed(scorer.members)
     stored = skops.io.dumps(
-        [members, scorer.shares, scorer.lottery], compression=zipfile.ZIP_DEFLATED, compresslevel=1
+        [members, scorer.shares, scorer.lottery, scorer.coded],
+        compression=zipfile.ZIP_DEFLATED,
+        compresslevel=1,
     )
     return _renamed(stored, own_module, OWN_MODULE)
 
@@ -75,11 +79,11 @@ def loads(stored: bytes, data: DataInfo, own_module: str | None = None, unfitted
         trusted += BOOSTERS
     if others := sorted(set(skops.io.get_untrusted_types(data=stored)) - set(trusted)):
         raise UserError(f"it holds {', '.join(others)}, which cannot be loaded safely")
-    members, shares, lottery = skops.io.loads(stored, trusted)
+    members, shares, lottery, coded = skops.io.loads(stored, trusted)
     for part, width in _contents(members):
         if _type_name(part) in TREES:
             _check_tree(part, width)
-    scorer = Scorer(members, shares, data.encoding, data.num_classes, lottery)
+    scorer = Scorer(members, shares, data.encoding, data.num_classes, lottery, coded)
     with contextlib.suppress(ValueError):  # only the made-up row's fault
         scorer.logits(
             np.zeros((1, data.encoding.width))

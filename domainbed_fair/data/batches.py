@@ -167,6 +167,7 @@ class Rows:
             lambda: digest(self.x_digest(), positions.cpu().numpy()),
             self.generator,
             None if self.weight is None else self.weight[positions],
+            None if self.unit is None else self.unit[positions],
         )
 
     def cells(self, cell_of_row: Tensor, num_cells: int) -> Cells:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from domainbed_fair.data.encoding import Numeric, TableEncoding
+from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError
 
@@ -32,6 +33,7 @@ class DataInfo:
     adapting: bool = False  # `update` gets unlabeled target rows
     bfloat16: bool = False  # convolutions run in reduced precision
     weighted: bool = False  # rows have weights, and `cell_counts` adds them up, scaled to a mean of 1
+    rule: Rule = Rule()  # that turns scores into decisions
     cuda_graphs: bool = False  # steps may be recorded and replayed
     load_pretrained: bool = True  # off when stored weights are about to replace the backbone's
     assumed: bool = False  # made up from a plain dict, so the groups and the encoding are not known

@@ -131,6 +131,14 @@ class TableEncoding:
             start += len(categorical.categories)
         return np.ascontiguousarray(numbers.T), np.ascontiguousarray(slots.T)
 
+    def category_codes(self, inputs: np.ndarray) -> np.ndarray:
+        """Rows × categorical columns: which input of each block is set, from 1, or 0 for none."""
+        codes, start = np.empty((len(inputs), len(self.categorical)), np.intp), len(self.numeric)
+        for index, size in enumerate(self.block_sizes):
+            codes[:, index] = inputs[:, start : start + size] @ np.arange(1, size + 1, dtype=inputs.dtype)
+            start += size
+        return codes
+
     def decode(self, inputs: np.ndarray) -> dict[str, list[Any]]:
         """Inputs as values that a person can read, by column."""
         values: dict[str, list[Any]] = {}

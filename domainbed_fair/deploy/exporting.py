@@ -4,22 +4,23 @@ import contextlib
 import dataclasses
 import json
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
+from torch import Tensor
 
 from domainbed_fair import datasets
+from domainbed_fair.correction import frontier
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.deploy import models
 from domainbed_fair.lib import devices, outputs
 from domainbed_fair.lib.errors import UserError, listed, pick
-from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.hashing import without_paths
-from domainbed_fair.lib.job_args import Arguments, JobArgs
+from domainbed_fair.lib.job_args import Arguments, JobArgs, check_shares
+from domainbed_fair.metrics import METRICS
 from domainbed_fair.model_selection import RULES, Criterion, Selected, select
 from domainbed_fair.readers import embedding
 from domainbed_fair.readers.table_folders import is_pattern
@@ -36,11 +37,6 @@ from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
 
 log = logging.getLogger(__name__)
 
-OTHER_FORMATS = re.compile(
-    r"\.(onnx|ort|pth?|pt2|ckpt|torchscript|pkl|pickle|joblib|skops|h5|hdf5|keras|pb|tflite|mlmodel|pmml|gguf"
-    r"|ubj|np[yz]|json|xml|ya?ml|txt|[ct]sv|parquet|xlsx|html|py|zip|tar|gz|xz)",
-    re.IGNORECASE,
-)
 SCORE_TOLERANCE = 1e-3  # of AUROC: other hardware may round otherwise, and still decide every row alike
 PARTS = {"in": IN, "out": OUT}
 
@@ -55,6 +51,7 @@ class ExportArgs(Arguments):
     all_domains: bool = False
     retrain: bool = False
     samples: bool = False
+    fairness_level: float | None = None
     trial_seed: int | None = None  # the first
     selection: str = "training_domain"
     criterion: str = "fair"
@@ -69,11 +66,11 @@ def export_model(args: ExportArgs) -> None:
     experiment, label = find_row(args.input_dir, args.dataset, args.algorithm)
     output, sweep = Path(args.output), experiment.sweep
     moved = named_files({"dataset": args.table, "algorithm": args.plugin}, {})
-    outputs.check(output, outputs.MODEL, [*moved, *inputs_of([sweep])])
-    if OTHER_FORMATS.fullmatch(output.suffix):
-        raise UserError(f"a model is written as safetensors, not as {output.suffix}; name it .safetensors")
+    outputs.check_model(output, [*moved, *inputs_of([sweep])])
     choice = _choose(experiment, label, args)
     run = choice.run
+    if args.fairness_level is not None:
+        _check_level(run, args.fairness_level)
     log.info(
         "Selected draw %d of trial %d, at step %d",
         run.args["hparams_seed"],
@@ -91,11 +88,44 @@ def export_model(args: ExportArgs) -> None:
     if not (args.all_domains or args.retrain) and (kept := _kept_model(choice, args.samples)):
         if args.table:  # it is not needed, but whoever names it takes it for the model's data
             _training_of(run, sweep, args)
-        write_atomically(output, _with_backbone(kept, run, sweep))
-        return
-    if "@" in label.partition(" ")[0] and not args.plugin:
+        info, tensors = outputs.model_info(kept), _with_backbone(kept, run, sweep)
+    elif "@" in label.partition(" ")[0] and not args.plugin:
         raise UserError(f"{label} is an earlier version of the algorithm; give its code as --plugin")
-    _trained_again(choice, _training_of(run, sweep, args), args).save(output)
+    else:
+        model = _trained_again(choice, _training_of(run, sweep, args), args)
+        info, tensors = model.info, model.tensors
+    if args.fairness_level is not None:
+        info = _at_level(info, args.fairness_level)
+    for sentence in frontier.sentences(info["outlook"]) if "outlook" in info else []:
+        log.log(logging.INFO if info["outlook"]["within_reach"] else logging.WARNING, "%s", sentence)
+    models.write_model(output, info, tensors)
+
+
+def _check_level(run: Run, level: float) -> None:
+    if level:  # 0 asks for no correction
+        check_shares(fairness_level=level)
+    if "outlook" not in run.header:
+        raise UserError(
+            f"--fairness_level moves the correction of FEDORAPlus, and this {run.algorithm} has none"
+        )
+    if run.header["outlook"]["calibration"]:
+        raise UserError("this model was calibrated to one level; export it as it is, and use `calibrate`")
+
+
+def _at_level(info: dict[str, Any], level: float) -> dict[str, Any]:
+    """Of its measured figures, only those of the test rows are known for every level."""
+    corrections = frontier.Frontier.from_json(info["frontier"])
+    index = corrections.index_for(level)
+    tests = info["frontier_tests"].items()
+    return info | {
+        "hparams": info["hparams"] | {"fairness_level": level},
+        "outlook": corrections.outlook(level),
+        "threshold": corrections.at(level).threshold,
+        "metrics": {
+            name: {metric: values[index] for metric, values in own.items() if metric in METRICS}
+            for name, own in tests
+        },
+    }
 
 
 def origin(job: Job) -> dict[str, Any]:
@@ -115,19 +145,21 @@ def _kept_model(choice: Selected, samples: bool) -> Path | None:
     return None
 
 
-def _with_backbone(kept: Path, run: Run, sweep: Sweep) -> bytes:
+def _with_backbone(kept: Path, run: Run, sweep: Sweep) -> dict[str, Tensor]:
     """A job keeps no copy of a frozen backbone, so the file of its weights must still be the same."""
-    hparams, info, content = run.header["hparams"], outputs.model_info(kept), kept.read_bytes()
-    tensors = safetensors.torch.load(content)
+    hparams, info, tensors = (
+        run.header["hparams"],
+        outputs.model_info(kept),
+        safetensors.torch.load(kept.read_bytes()),
+    )
     if not hparams.get("freeze_backbone") or any(name.startswith("backbone.") for name in tensors):
-        return content
+        return tensors
     if hparams.get("backbone_weights"):
         hparams = hparams | {"backbone_weights": _found(hparams["backbone_weights"], sweep)}
         if without_paths(hparams)["backbone_weights"] != info["backbone_digest"]:
             raise UserError(f"{hparams['backbone_weights']} has changed since the sweep; restore it")
     backbone = embedding.frozen_backbone(hparams, False).state_dict(prefix="backbone.")
-    tensors |= {name: value.contiguous().clone() for name, value in backbone.items()}
-    return safetensors.torch.save(tensors, {outputs.MAKER: json.dumps(info)})
+    return tensors | {name: value.contiguous().clone() for name, value in backbone.items()}
 
 
 def _training_of(run: Run, sweep: Sweep, args: ExportArgs) -> Training:
@@ -220,6 +252,8 @@ def _job_of(run: Run, sweep: Sweep, args: ExportArgs) -> Job:
         dataset = _found(dataset, sweep, "--table")
     if not args.plugin and ".py:" in algorithm:
         algorithm = _found(algorithm, sweep, "--plugin FILE.py:Class")
+    if run.args["algorithm"] == "FEDORAPlus" and "outlook" not in run.header:
+        raise UserError("this job is of the earlier FEDORAPlus, which can no longer be trained; launch again")
     hparams = {
         name: _found(value, sweep) if _names_a_file(value, name) else value
         for name, value in run.header["hparams"].items()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +17,14 @@ from torch import Tensor, nn
 
 from domainbed_fair import algorithms
 from domainbed_fair.adapters.foreign import own_random_streams
+from domainbed_fair.correction.frontier import Frontier
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.inputs import image_inputs, table_inputs
 from domainbed_fair.data.samples import Column
+from domainbed_fair.decisions import Rule
+from domainbed_fair.deploy.first_format import _FirstFEDORAPlus
 from domainbed_fair.lib import devices, outputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.files import write_atomically
@@ -59,7 +62,9 @@ class Model:
         """
         job, trained, info = training.job, training.algorithm, _describe(training)
         with own_random_streams():
-            if isinstance(trained, algorithms._Estimator):
+            if isinstance(trained, algorithms.FEDORAPlus):
+                info["architecture"], weights, holds_rows = _corrected_contents(training, info)
+            elif isinstance(trained, algorithms._Estimator):
                 info["architecture"], weights, holds_rows = _estimator_contents(training, info)
             else:
                 info["architecture"], weights, holds_rows = _network_contents(training, info)
@@ -75,13 +80,15 @@ class Model:
         return model
 
     def save(self, path: str | Path) -> None:
-        outputs.check(path, outputs.MODEL)
+        """Write the model's file."""
+        write_model(Path(path), self.info, self.tensors)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
         tensors = {f"classifier.{name}": value for name, value in self.weights.items()}
         if self.backbone:
             tensors |= {f"backbone.{name}": value for name, value in _copied(self.backbone).items()}
-        write_atomically(
-            Path(path), safetensors.torch.save(tensors, {_KEY: orjson.dumps(self.info).decode()})
-        )
+        return tensors
 
     @classmethod
     def load(cls, path: str | Path, algorithm: str | None = None) -> Self:
@@ -99,6 +106,8 @@ class Model:
             raise UserError(f"{path} names a backbone outside timm: {hparams['backbone']}")
         if architecture == ESTIMATOR:
             found: type[algorithms.Algorithm] = algorithms._Estimator
+        elif architecture == "FEDORAPlus" and "frontier" not in info:
+            found = _FirstFEDORAPlus
         elif architecture in algorithms.BUILT_IN:
             found = algorithms.get_algorithm_class(architecture)
         elif algorithm:
@@ -111,7 +120,13 @@ class Model:
         try:
             with own_random_streams():
                 classifier = _blank(found, info, bfloat16)
-                _fill(classifier, weights, architecture)
+                if isinstance(classifier, algorithms.FEDORAPlus):
+                    classifier.scorer.restore(weights, algorithm if architecture else None)
+                    classifier.frontier = Frontier.from_json(info["frontier"])
+                elif isinstance(classifier, _FirstFEDORAPlus):
+                    classifier.restore(weights)
+                else:
+                    _fill(classifier, weights, architecture)
         except Exception as error:
             made_with = f"; it was made with scikit-learn {info['sklearn']}" if "sklearn" in info else ""
             raise UserError(f"{path} cannot be loaded: {_one_line(error)}{made_with}") from error
@@ -136,6 +151,11 @@ class Model:
 
     def probabilities(self, x: np.ndarray, columns: tuple[Column, ...] = ()) -> np.ndarray:
         """Rows × classes, for rows in the form that `Samples` stores."""
+        return torch.from_numpy(self.outputs(x, columns, self.classifier.predict)).softmax(1).numpy()
+
+    def outputs(
+        self, x: np.ndarray, columns: tuple[Column, ...], function: Callable[[Tensor], Tensor]
+    ) -> np.ndarray:
         device, rows = next(self.classifier.parameters(), torch.empty(0)).device, np.arange(len(x))
         if self.backbone:
             x = embedding.embed(self.backbone, x, device)
@@ -147,8 +167,12 @@ class Model:
         )
         blank = torch.zeros(len(x), dtype=torch.long, device=device)
         with _evaluating(self.classifier):
-            logits = Rows(inputs, blank, blank, blank, str).map(self.classifier.predict)
-        return logits.cpu().double().softmax(1).numpy()
+            return Rows(inputs, blank, blank, blank, str).map(function).cpu().double().numpy()
+
+
+def write_model(path: Path, info: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    outputs.check_model(path)
+    write_atomically(path, safetensors.torch.save(tensors, {_KEY: orjson.dumps(info).decode()}))
 
 
 def _describe(training: Training) -> dict[str, Any]:
@@ -178,15 +202,35 @@ def _describe(training: Training) -> dict[str, Any]:
             **vars(data),
             "cell_counts": np.where(data.cell_counts < LEAST_ROWS, 0, data.cell_counts).tolist(),
             "encoding": dataclasses.asdict(data.encoding),
+            "rule": dataclasses.asdict(data.rule),
         },
         "metrics": metrics,
     }
 
 
-def _estimator_contents(
+def _corrected_contents(
     training: Training, info: dict[str, Any]
 ) -> tuple[str | None, dict[str, Tensor], bool]:
     """The architecture, the weights, and whether they hold training rows."""
+    trained: Any = training.algorithm
+    record, public = training.records[-1], set(info["groups"])
+    info["frontier"], info["outlook"] = trained.frontier.to_json(), record["outlook"]
+    info["group_members"] = [[name for name in own if name in public] for own in training.rows.group_members]
+    tests = {
+        f"test ({name})": record["frontier"].get(f"env{env}")
+        for env, name in enumerate(record["environments"])
+    }
+    info["frontier_tests"] = {name: figures for name, figures in tests.items() if name in info["metrics"]}
+    with _refusing(training):
+        weights, spec = trained.scorer.stored(), trained.hparams["scorer"]
+        if ":" in spec:
+            _blank(algorithms.FEDORAPlus, info).scorer.restore(weights, spec)
+    return "FEDORAPlus" if _is_built_in(trained) else None, weights, trained.scorer.holds_rows
+
+
+def _estimator_contents(
+    training: Training, info: dict[str, Any]
+) -> tuple[str | None, dict[str, Tensor], bool]:
     from domainbed_fair.adapters import storage
 
     trained: Any = training.algorithm
@@ -297,6 +341,7 @@ def _blank(algorithm: type[algorithms.Algorithm], info: Mapping[str, Any], bfloa
         encoding=TableEncoding.from_json(stored["encoding"]),
         adapting=stored["adapting"],
         bfloat16=bfloat16 and stored["bfloat16"],
+        rule=Rule.of(stored.get("rule", {})),
         load_pretrained=False,
     )
     with np.errstate(all="ignore"):  # small cells count as empty, and only training divides by them

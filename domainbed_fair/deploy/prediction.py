@@ -1,8 +1,10 @@
 """Scoring new rows or images with an exported model."""
 
+import itertools
 import logging
 import os
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,9 +13,11 @@ import numpy as np
 import pandas as pd
 
 from domainbed_fair import metrics
+from domainbed_fair.correction.notions import PARITY, People, Rates
+from domainbed_fair.data.samples import Column
 from domainbed_fair.decisions import Rule
 from domainbed_fair.deploy.models import Model
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs, several
 from domainbed_fair.readers import images, tables
 from domainbed_fair.readers.flagged import MOST_DOMAINS
@@ -25,8 +29,10 @@ from domainbed_fair.readers.table_folders import read_tables
 log = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 512
+FALSE_ALARMS = 0.01  # of the batches that just meet the level
 NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 Rows: TypeAlias = pd.DataFrame | str | Path | Sequence[str | Path]
+Scoring: TypeAlias = Callable[[np.ndarray, tuple[Column, ...]], np.ndarray]
 Figures: TypeAlias = dict[str, float | None]
 
 
@@ -66,36 +72,48 @@ class Predictor(Model):
         """The same for each domain. A gap in one can vanish among all."""
         return self.score(rows, (), PredictArgs.checked(flags)).by_domain
 
+    def calibrate(self, rows: Rows, **flags: Any) -> "Predictor":
+        """A copy of a FEDORAPlus that is fitted to these rows of one new domain. `save` writes it."""
+        from domainbed_fair.deploy.calibrating import CalibrateArgs, calibrate
+
+        return calibrate(self, rows, CalibrateArgs.checked(flags))
+
     def score(self, rows: Rows, keep: str | Sequence[str], flags: PredictArgs) -> Scored:
         rule = Rule.checked(flags.threshold, flags.top, len(self.info["classes"]))
         if rule == Rule():
             rule = Rule(self.info.get("threshold"))
+        probabilities, new_rows = self.read(rows, flags, self.probabilities)
+        decisions, readable = np.full(len(probabilities), -1), ~np.isnan(probabilities[:, 0])
+        weights = new_rows.weights() if new_rows else None
+        decisions[readable] = rule.decide(
+            probabilities[readable], None if weights is None else weights[readable]
+        )
+        if new_rows is None:
+            values = self.info["schema"].get("class_values", self.info["classes"])
+            return Scored(probabilities, decisions, values, {"image": list(map(str, _image_sources(rows)))})
+        table = new_rows.table
+        copied = {name: _copy(name, table, rows) for name in map(table.find, map(str, several(keep)))}
+        scored = Scored(probabilities, decisions, new_rows.schema.class_values, copied)
+        _measure(scored, new_rows, self.info)
+        return scored
+
+    def read(self, rows: Rows, flags: DataArgs, function: Scoring) -> tuple[np.ndarray, NewRows | None]:
+        """`function` of each row's inputs, and the rows' table if they have one."""
         table, folder = self._table(rows, flags)
-        stored = self.info["schema"]
         if table is None:
-            sources = _image_sources(rows)
-            values = stored.get("class_values", self.info["classes"])
-            probabilities = self._of_images(sources)
-            copied: dict[str, Any] = {"image": list(map(str, sources))}
-            return Scored(probabilities, _decided(rule, probabilities), values, copied)
+            return self._of_images(_image_sources(rows), function), None
         if not len(table):
             raise UserError("the input has no rows")
-        copied = {name: _copy(name, table, rows) for name in map(table.find, map(str, several(keep)))}
-        if "inputs" in stored:
-            schema = Schema.from_json(stored)
+        if "inputs" in self.info["schema"]:
+            schema = Schema.from_json(self.info["schema"])
         else:
             schema = schema_from_rows(self.info, self.data.encoding, table, flags.decimal)
         new_rows = NewRows(table, schema, flags)
-        if self.image_size:
-            paths = table[self._image_column].values.to_pylist()
-            probabilities = self._of_images(
-                [images.Source(tables.image_path(folder, p or "")) for p in paths]
-            )
-        else:
-            probabilities = self.probabilities(*new_rows.inputs(self.data.encoding))
-        scored = Scored(probabilities, _decided(rule, probabilities), schema.class_values, copied)
-        _measure(scored, new_rows, new_rows.labels(self.info["classes"]))
-        return scored
+        if not self.image_size:
+            return function(*new_rows.inputs(self.data.encoding)), new_rows
+        paths = table[self._image_column].values.to_pylist()
+        sources = [images.Source(tables.image_path(folder, path or "")) for path in paths]
+        return self._of_images(sources, function), new_rows
 
     def as_frame(self, scored: Scored, class_values: Sequence[Any]) -> pd.DataFrame:
         probabilities = scored.probabilities
@@ -127,18 +145,18 @@ class Predictor(Model):
     def _image_column(self) -> str:
         return self.info["schema"].get("image") or "image"
 
-    def _of_images(self, sources: Sequence[images.Source]) -> np.ndarray:
+    def _of_images(self, sources: Sequence[images.Source], function: Scoring) -> np.ndarray:
         """An unreadable image keeps its place, with no scores."""
-        probabilities = np.full((len(sources), len(self.info["classes"])), np.nan)
+        size = self.image_size or 0
+        width = function(np.zeros((1, size, size, 3), np.uint8), ()).shape[1]
+        outputs = np.full((len(sources), width), np.nan)
         for start in range(0, len(sources), IMAGES_AT_ONCE):
-            decoded = dict(
-                enumerate(images.decode(sources[start : start + IMAGES_AT_ONCE], self.image_size or 0), start)
-            )
+            decoded = dict(enumerate(images.decode(sources[start : start + IMAGES_AT_ONCE], size), start))
             for row in (row for row, pixels in decoded.items() if pixels is None):
                 log.warning("The image %s is missing or corrupt, and gets no prediction", sources[row])
             if readable := {row: pixels for row, pixels in decoded.items() if pixels is not None}:
-                probabilities[list(readable)] = self.probabilities(np.stack(list(readable.values())))
-        return probabilities
+                outputs[list(readable)] = function(np.stack(list(readable.values())), ())
+        return outputs
 
 
 def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
@@ -151,13 +169,8 @@ def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
     return pd.Series(values.to_pylist(), dtype=object if values.null_count else None)
 
 
-def _decided(rule: Rule, probabilities: np.ndarray) -> np.ndarray:
-    decisions, scored = np.full(len(probabilities), -1), ~np.isnan(probabilities[:, 0])
-    decisions[scored] = rule.decide(probabilities[scored])
-    return decisions
-
-
-def _measure(scored: Scored, new_rows: NewRows, y: np.ndarray | None) -> None:
+def _measure(scored: Scored, new_rows: NewRows, info: dict[str, Any]) -> None:
+    y = new_rows.labels(info["classes"])
     groups, domains, weights = new_rows.groups(), new_rows.domains(), new_rows.weights()
     has_labels, has_groups = (
         y is not None and (y >= 0).any(),
@@ -200,10 +213,41 @@ def _measure(scored: Scored, new_rows: NewRows, y: np.ndarray | None) -> None:
         for code, name in enumerate(domains.names):
             if len(rows := np.flatnonzero(usable & (domains.codes == code))):
                 scored.by_domain[name] = figures(rows, f" in {name!r}")
+    notion = info.get("frontier", {}).get("notion")
+    if notion and has_groups and (has_labels or notion == PARITY):
+        domain = domains.codes + 1 if domains and scored.by_domain else everyone
+        weight = np.ones(len(y)) if weights is None else weights
+        people = People(y, z, domain, len(info["classes"]), z.max() + 1, weight, new_rows.units())
+        names = ["", *(domains.names if domains else ())]
+        _notice_shortfall(
+            people[usable],
+            scored.decisions[usable],
+            [names[code] for code in np.unique(domain[usable])],
+            info,
+        )
+
+
+def _notice_shortfall(
+    people: People, decisions: np.ndarray, domains: Sequence[str], info: dict[str, Any]
+) -> None:
+    deviations = statistics.NormalDist().inv_cdf(1 - FALSE_ALARMS / len(domains))
+    highest = Rates(info["frontier"]["notion"], people).highest_ratios(people.decided(decisions), deviations)
+    outlook = info["outlook"]
+    if short := list(itertools.compress(domains, highest < outlook["level"])):
+        log.warning(
+            "The %s of these decisions is clearly under the model's level of %g%s. `domainbed-fair calibrate` "
+            "fits the model to one domain's rows.",
+            metrics.METRICS[outlook["metric"]].title,
+            outlook["level"],
+            f" in {listed(list(map(repr, short)))}" if any(short) else "",
+        )
 
 
 def _paths(rows: Any) -> list[Path]:
-    return [Path(path) for path in ([rows] if isinstance(rows, str | os.PathLike) else rows)]
+    paths = several(rows)
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise UserError("give the rows as a DataFrame, whose columns have names, or as paths")
+    return list(map(Path, paths))
 
 
 def _image_sources(rows: Any) -> list[images.Source]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, get_origin
@@ -12,6 +13,7 @@ TASKS = ("domain_generalization", "domain_adaptation")
 UNLABELED_FRACTION = 0.5
 FEW_DOMAINS = 8  # up to so many are held out one at a time, paired exactly, and shown side by side
 FAIRNESS_LEVEL = 0.8  # the four-fifths rule
+CONFIDENCE = 0.9  # of a calibration's guarantee
 LEAST_ROWS = 20  # fewer are too few to measure, and too few to hide a person among
 
 
@@ -158,8 +160,8 @@ class LaunchOptions(Arguments):
 
 def check_shares(**flags: float | None) -> None:
     for name, value in flags.items():
-        if value is not None and not 0 < value < 1:
-            raise UserError(f"--{name} must lie between 0 and 1, not {value}")
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < 1):
+            raise UserError(f"--{name} must lie between 0 and 1, not {value!r}")
 
 
 def source_envs(args: Mapping[str, Any], num_envs: int) -> list[int]:

@@ -21,6 +21,11 @@ from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.hashing import digest, file_digest
 
 MAKER = "domainbed_fair"
+OTHER_FORMATS = re.compile(
+    r"\.(onnx|ort|pth?|pt2|ckpt|torchscript|pkl|pickle|joblib|skops|h5|hdf5|keras|pb|tflite|mlmodel|pmml|gguf"
+    r"|ubj|np[yz]|json|xml|ya?ml|txt|[ct]sv|parquet|xlsx|html|py|zip|tar|gz|xz)",
+    re.IGNORECASE,
+)
 HEAD_BYTES = 1 << 16
 # A grid of sample pictures is known by its layout, in pixels, and its colour.
 GRID_STEP, GRID_GAP, GRID_HEADING, GRID_GROUND = 88, 4, 18, (200, 200, 200)
@@ -72,6 +77,12 @@ def check(path: str | Path, kind: Kind, inputs: Iterable[str | Path] = ()) -> No
             "been edited; move it away, or write elsewhere"
         )
     check_folder(path.resolve().parent)
+
+
+def check_model(path: str | Path, inputs: Iterable[str | Path] = ()) -> None:
+    check(path, MODEL, inputs)
+    if OTHER_FORMATS.fullmatch(suffix := Path(path).suffix):
+        raise UserError(f"a model is written as safetensors, not as {suffix}; name it .safetensors")
 
 
 def check_folder(folder: Path) -> None:
@@ -136,6 +147,28 @@ def results(columns: Iterable[str]) -> Kind:
     return csv_kind("table of results", lambda header, _: least <= set(header) <= most)
 
 
+def is_as_written(path: Path) -> bool:
+    """Whether it is a CSV file that the suite wrote on this machine, and that nobody has edited."""
+    return _receipt(path).exists() and not _is_edited(path)
+
+
+def sealed(page: str) -> str:
+    """A report with its own checksum, by which an edit shows."""
+    return f"{page}\n<!-- {MAKER} {digest(page)} -->\n"
+
+
+def _is_report(path: Path) -> bool:
+    """Those of the first release have no checksum, and name no generator."""
+    text = path.read_text(encoding="utf-8")
+    if f'<meta name="generator" content="{MAKER}">' in text:
+        return sealed(text.rpartition("\n<!-- ")[0]) == text
+    return bool(
+        re.match(
+            r"\s*<!doctype html>.{0,600}<title>Fairness and accuracy on unseen domains<", text, re.DOTALL
+        )
+    )
+
+
 def _receipt(path: Path) -> Path:
     return cache_root() / "receipts" / digest(os.fsencode(path.resolve()).hex())
 
@@ -182,8 +215,4 @@ SAMPLE_ROWS = Kind("sample rows", _is_sample_rows)
 SAMPLE_PICTURES = Kind("sample pictures", _is_sample_grid)
 MODEL = Kind("model", model_info)
 FIGURE = Kind("figure", _is_figure)
-REPORT = starting_with(
-    "report",
-    rb'\s*<!doctype html>.{0,600}(<meta name="generator" content="domainbed_fair">'
-    rb"|<title>Fairness and accuracy on unseen domains</title>)",
-)
+REPORT = Kind("report", _is_report)

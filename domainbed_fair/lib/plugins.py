@@ -54,6 +54,11 @@ def load_object(spec: str, kind: str = "plug-in") -> Any:
     return load(kind, spec, "anything", lambda found: True)
 
 
+def module_of(spec: str) -> str:
+    """The name under which the spec's file or module is loaded."""
+    return load_object(f"{spec.rpartition(':')[0]}:__name__")
+
+
 def load_class(spec: str, base: type, kind: str = "plug-in") -> Any:
     wanted = f"a subclass of {base.__module__}.{base.__name__}"
     return load(kind, spec, wanted, lambda found: inspect.isclass(found) and issubclass(found, base))

@@ -1,6 +1,5 @@
-"""The optimiser step, the primal-dual update, and the counters and averages that algorithms share."""
+"""The optimiser step, the primal-dual update, and the counters that algorithms share."""
 
-import copy
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -44,30 +43,6 @@ class Counter(nn.Module):
 
     def _apply(self, *_: Any, **__: Any) -> Self:
         return self
-
-
-class WeightAverage(nn.Module):
-    """A copy of a network that follows its weights (Polyak and Juditsky, 1992), closely at first."""
-
-    steps: Tensor
-
-    def __init__(self, network: nn.Module, momentum: float) -> None:
-        super().__init__()
-        self.network, self.momentum = copy.deepcopy(network).requires_grad_(False).eval(), momentum
-        self.register_buffer("steps", torch.zeros(()))
-
-    def forward(self, x: Tensor) -> Any:
-        return self.network(x)
-
-    def train(self, mode: bool = True) -> Self:
-        return super().train(False)
-
-    @torch.no_grad()
-    def follow(self, network: nn.Module) -> None:
-        share = (4 / (self.steps + 4)).clamp(min=1 - self.momentum)
-        for average, weight in zip(self.network.parameters(), network.parameters(), strict=True):
-            average.lerp_(weight, share)
-        self.steps += 1
 
 
 class Multiplier(nn.Module):

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from domainbed_fair.data.categories import category_key, number_in
+from domainbed_fair.data.samples import MISSING_CATEGORY
 
 MISSING = frozenset(
     ["", "na", "n/a", "n.a", "nan", "null", "<na>", "?", "-", "--", "–", "—"]
@@ -29,6 +30,12 @@ class Categories(NamedTuple):
     def recoded(self, new_codes: Sequence[int] | np.ndarray, names: Sequence[str]) -> "Categories":
         """With each category given a new code. Missing stays missing."""
         return Categories(np.array([*new_codes, -1], np.int32)[self.codes], tuple(names))
+
+    def with_missing(self) -> "Categories":
+        """With missing as the last category."""
+        return Categories(
+            np.where(self.codes < 0, len(self.names), self.codes), (*self.names, MISSING_CATEGORY)
+        )
 
     def counts(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         return np.bincount(self.codes[rows] + 1, minlength=len(self.names) + 1)[1:]

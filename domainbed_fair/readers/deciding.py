@@ -100,7 +100,7 @@ class Evidence:
         if (categories := np.count_nonzero(totals)) > MOST_CATEGORIES:
             raise UserError(
                 f"column {name!r} has {categories:,} categories, and the limit is {MOST_CATEGORIES:,}; "
-                "group them, or leave it out with --drop"
+                "group them, leave it out with --drop, or give it as --unit if it says whose row it is"
             )
         own_rows = np.where(counts == totals, counts, 0).sum(1)
         if expects_new or (own_rows > MOST_OWN_VALUES * counts.sum(1)).any():

@@ -73,8 +73,20 @@ class NewRows:
         return self._intersections(self.schema.domain)
 
     def weights(self) -> np.ndarray | None:
+        """None if no row has one, as where new rows come from no survey."""
         name = self.schema.weight
-        return weights_of(self.table[name], name, self.decimal) if name and self.table.has(name) else None
+        return weights_of(self.table[name], name, self.decimal) if name and self._is_filled(name) else None
+
+    def units(self) -> np.ndarray | None:
+        """A row with no unit is one of its own."""
+        name = self.schema.unit
+        if not (name and self._is_filled(name)):
+            return None
+        codes = self.table[name].categories().codes
+        return np.where(codes < 0, -1 - np.arange(len(codes)), codes)
+
+    def _is_filled(self, name: str) -> bool:
+        return self.table.has(name) and self.table[name].values.null_count < len(self.table)
 
     def _intersections(self, roles: Sequence[Role]) -> Categories | None:
         if not roles or not all(self.table.has(role.column) for role in roles):
@@ -110,14 +122,14 @@ class NewRows:
         schema.refuse_many_unread(column.name, cells, numbers, np.ones(len(cells), bool), "")
         if len(unread := np.concatenate([numbers.words, numbers.misfits])):
             example = cells.values[int(unread[0])].as_py()
-            log.info("%r has %d cells that are no numbers, such as %r", column.name, len(unread), example)
+            log.warning("%r has %d cells that are no numbers, such as %r", column.name, len(unread), example)
         if missing := np.isnan(numbers.values).sum():
-            log.info("%r lacks a number in %d rows, which get the training median", column.name, missing)
+            log.warning("%r lacks a number in %d rows, which get the training median", column.name, missing)
         return schema.stored_numbers(numbers)
 
     def _categories(self, column: Input, known: Categorical) -> tuple[np.ndarray, Column]:
         found = self._cells(column.name, column.missing, column.na_is_a_name).categories()
-        self._report_new(column, found, known)
+        self._report_new(column, found.with_missing(), known)
         return schema.category_column(column.name, found)
 
     def _report_new(self, column: Input, found: Categories, known: Categorical) -> None:
@@ -125,7 +137,7 @@ class NewRows:
         if self.table.find(column.name) not in self.open_columns:
             schema.refuse_many_new(column, new_rows, value, len(self.table), "")
         if new_rows:
-            log.info(
+            log.warning(
                 "%r has values in %d rows that the model does not know, such as %r",
                 column.name,
                 new_rows,

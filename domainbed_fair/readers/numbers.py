@@ -93,6 +93,8 @@ class Numerals:
 
 
 def read_numbers(cells: Cells, name: str, form: NumberFormat) -> Numbers:
+    if pa.types.is_duration(cells.values.type):
+        raise UserError(f"column {name!r} holds durations, whose unit would be a guess; give it as numbers")
     if form.unit != "%" and (plain := plain_numbers(cells, form.decimal)) is not None:
         return Numbers(plain)
     numerals = Numerals(cells)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from domainbed_fair.data.categories import positions_among
-from domainbed_fair.data.samples import MISSING_CATEGORY, Column
+from domainbed_fair.data.samples import Column
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.readers.cells import Categories, Cells, tidy
 from domainbed_fair.readers.numbers import NumberFormat, Numbers
@@ -66,8 +66,8 @@ class Schema:
 
 def category_column(name: str, found: Categories, sensitive: bool = False) -> tuple[np.ndarray, Column]:
     """The stored values of a categorical input. Missing is a category of its own."""
-    codes = np.where(found.codes < 0, len(found.names), found.codes)
-    return codes.astype(np.float32), Column(name, (*found.names, MISSING_CATEGORY), sensitive)
+    codes, names = found.with_missing()
+    return codes.astype(np.float32), Column(name, names, sensitive)
 
 
 def stored_numbers(numbers: Numbers) -> np.ndarray:
@@ -118,5 +118,5 @@ def refuse_unknown_values(role: Role, new_rows: int, value: str, rows: int, plac
         raise UserError(
             f"{new_rows:,} rows{place} hold values of {role.column!r} that the sources do not, such as "
             f"{value!r}. Spell it as they do{listing}, {also_named}or give --na_values "
-            f"'{role.column}={value}' to leave those rows out"
+            f"'{role.column}={value}' if it means missing"
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError, listed, plain
 from domainbed_fair.readers.cells import Cells
 from domainbed_fair.readers.table import Table
@@ -31,10 +32,9 @@ def files_of(path: Path) -> list[Path]:
         return [path]
     else:
         raise UserError(f"there is no file {path}")
-    if files := sorted(
-        file for file in found if file.is_file() and not file.name.lower().startswith(NO_TABLES)
-    ):
-        return files
+    files = sorted(file for file in found if file.is_file() and not file.name.lower().startswith(NO_TABLES))
+    if files:  # an output that was written beside the tables is none of them
+        return [file for file in files if not outputs.is_as_written(file)] or files
     raise UserError(f"{path} holds no table" + (", and no data.json of images" if path.is_dir() else ""))
 
 

@@ -97,8 +97,9 @@ class TableInputs:
             decided.notes.append(
                 f"{column.name!r} has {rare:,} values of under {LEAST_ROWS} rows, which share one input"
             )
-        if test_envs and not counts.all():
-            decided.caveats.extend(self._new_categories(column, found, counts > 0, test_envs))
+        with_missing = found.with_missing() if (found.codes < 0).any() else found
+        if test_envs and not (seen := with_missing.counts(evidence.rows) > 0).all():
+            decided.caveats.extend(self._new_categories(column, with_missing, seen, test_envs))
         codes, stored = schema.category_column(column.name, found)
         decided.columns.append(stored)
         return codes

@@ -94,7 +94,8 @@ class Experiment:
         return self._merged("own_metrics")
 
     def _merged(self, key: str) -> list[str]:
-        return list(dict.fromkeys(entry for run in self.runs for entry in run.header.get(key) or []))
+        runs = [run for run in self.runs if run.tested] or self.runs  # paired jobs give no cell
+        return list(dict.fromkeys(entry for run in runs for entry in run.header.get(key) or []))
 
 
 def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:

@@ -49,9 +49,8 @@ def write_report(
     for _, grid in unfinished:  # why a job failed may quote a row or a path
         grid.notes = ["".join(note.partition(": failed")[:2]) for note in grid.notes]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    write_atomically(
-        path, environment.get_template("report.html").render(sections=sections, unfinished=unfinished)
-    )
+    page = environment.get_template("report.html").render(sections=sections, unfinished=unfinished)
+    write_atomically(path, outputs.sealed(page.replace("\r", "")))
 
 
 def _experiments(path: Path, collected: Collected) -> Iterator[tuple[Results, list[Results], Path]]:

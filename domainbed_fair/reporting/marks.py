@@ -110,6 +110,5 @@ def _gain(choice: Selected) -> tuple[float, float] | None:
     counts, totals, sizes = choice.test_counts, choice.test_totals, choice.test_sizes
     if counts is None or totals is None or sizes is None or counts.sum() < LEAST_ROWS:
         return None
-    guess, shares = blind_guess(choice.run), totals.sum(0) / totals.sum()
-    gains = choice.run.rule.stakes(len(guess))[:, None] * (np.eye(len(guess)) - guess[:, None])
+    gains, shares = choice.run.rule.gains(blind_guess(choice.run)), totals.sum(0) / totals.sum()
     return (shares * gains).sum(), (shares * gains**2).sum() / sizes.sum()

@@ -269,7 +269,12 @@ class Results:
                         for name in ("counts", "totals", "effective")
                     )
                     least = least_in_cell(choices[0].run.header)
-                    self._variances[models, split] = sampling_variances(counts, least, totals, sizes)
+                    precision = estimate_of(
+                        c.run.metric("average_precision")[c.checkpoint][split] for c in choices
+                    )
+                    self._variances[models, split] = sampling_variances(
+                        counts, least, totals, sizes, precision.mean
+                    )
                 if any(
                     not math.isnan(choice.run.metric(name)[choice.checkpoint][split]) for choice in choices
                 ):

@@ -17,6 +17,7 @@ def sampling_variances(
     least_in_cell: int,
     totals: np.ndarray | None = None,
     effective: np.ndarray | None = None,
+    average_precision: float = 0.5,
 ) -> dict[str, float]:
     """By metric, for counts and summed weights of trial × group × label × prediction.
 
@@ -43,8 +44,8 @@ def sampling_variances(
     return dict(zip(figures, variances.tolist(), strict=True)) | {
         "auc_fair": _auc_variance(sizes[rows >= LEAST_ROWS]),
         "auroc": _auc_variance(by_label),
-        # It is a mean, over the positive rows, of numbers from 0 to 1.
-        "average_precision": 1 / (4 * float(positives)) if positives else math.nan,
+        # As for a share of the positive rows.
+        "average_precision": average_precision * (1 - average_precision) / (positives or math.nan),
     }
 
 

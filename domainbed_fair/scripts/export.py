@@ -18,6 +18,7 @@ def main(argv: flags.Argv) -> None:
     )
     parser.add_argument("--samples", action="store_true", help="allow a model that holds training rows")
     parser.add_argument("--output", required=True, metavar="FILE", help="such as model.safetensors")
+    parser.add_argument("--fairness_level", type=float, help="of FEDORAPlus; any level needs no new training")
     parser.add_argument("--trial_seed", type=int, help="default: the first trial")
     parser.add_argument(
         "--selection", choices=["training_domain", "leave_one_out", "oracle"], help="default: the first"

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from domainbed_fair.lib.errors import UserError, unknown
@@ -94,6 +95,20 @@ def add_file_flags(parser: Parser | argparse._ArgumentGroup, categorical: str) -
     parser.add_argument(
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , where the file leaves it open"
     )
+
+
+def add_model_flags(parser: Parser) -> None:
+    """An exported model, and the new rows that it is given."""
+    parser.add_argument("--model", required=True, type=Path, metavar="FILE")
+    parser.add_argument(
+        "--input",
+        required=True,
+        nargs="+",
+        type=Path,
+        help="a table, a folder of tables, or image files and folders",
+    )
+    parser.add_argument("--algorithm", metavar="FILE.py:name", help="for a model that needs its own code")
+    add_file_flags(parser, "columns whose many unknown values really are new categories")
 
 
 def add_decision_flags(parser: Parser, rows: str) -> None:

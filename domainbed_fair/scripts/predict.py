@@ -11,23 +11,14 @@ from domainbed_fair.scripts import flags
 @flags.command
 def main(argv: flags.Argv) -> None:
     parser = flags.Parser("predict", __doc__)
-    parser.add_argument("--model", required=True, type=Path, metavar="FILE")
-    parser.add_argument(
-        "--input",
-        required=True,
-        nargs="+",
-        type=Path,
-        help="a table, a folder of tables, or image files and folders",
-    )
+    flags.add_model_flags(parser)
     parser.add_argument(
         "--output", required=True, type=Path, metavar="FILE", help="a CSV file, in the input's order"
     )
     parser.add_argument(
         "--keep", **flags.LIST, default=[], metavar="COL", help="columns to copy over, such as an id"
     )
-    parser.add_argument("--algorithm", metavar="FILE.py:name", help="for a model that needs its own code")
     flags.add_decision_flags(parser, "the input")
-    flags.add_file_flags(parser, "columns whose many unknown values really are new categories")
     args = parser.parse_args(argv)
     if args.output.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".json"):
         raise UserError("--output is written as CSV, so name it .csv")

@@ -12,6 +12,7 @@ STEP_SECONDS = 1e-3  # before any row
 TRAINING_SECONDS = {"table": 1.2e-6, "small_image": 4e-4, "image": 0.25}  # for each row of a step
 SCORING_SHARE = 0.4  # of the time that it takes to train on a row
 TREE_SECONDS = 2e-5  # for each training row
+MANY_FITS = 5  # of a fair tree method, against plain boosting
 FIRST_STAGE_FACTOR = 3  # a step with a generator, or of one, against a plain step
 RECORD_BYTES = 1200  # for each domain and checkpoint
 KEPT_BYTES = {"table": 2e5, "small_image": 3e6, "image": 2e8}
@@ -31,10 +32,16 @@ def cost_of(jobs: Sequence[Job], shape: SweepShape, cores: int) -> str:
 
 
 def _seconds(job: Job) -> float:
-    if "batch_size" not in job.hparams:
-        return START_SECONDS + TREE_SECONDS * job.rows
+    if "batch_size" not in job.hparams and job.kind == "table":
+        fits = MANY_FITS if "fair_notion" in job.hparams else 1
+        return START_SECONDS + fits * TREE_SECONDS * job.rows
     a_row, sources = TRAINING_SECONDS[job.kind], job.domains - len(job.held_out)
-    step = STEP_SECONDS + a_row * job.hparams["batch_size"] * sources
+    rows = (
+        job.hparams["batch_size"] * sources
+        if "batch_size" in job.hparams
+        else job.hparams.get("pretrain_batch_size", 0)
+    )
+    step = STEP_SECONDS + a_row * rows
     steps = job.args.steps or 0
     if stage_steps := job.hparams.get("pretrain_steps"):
         step *= FIRST_STAGE_FACTOR

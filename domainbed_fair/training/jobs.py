@@ -92,7 +92,9 @@ class Pairing:
         self.dataset_class = datasets.dataset_class_for(args)
         self.overrides = hparams_registry.applicable(self.algorithm, self.dataset_class, args.overrides)
         self.kind = self.dataset_class.kind(self.overrides)
-        self.version = current_version_of(self.algorithm)
+        if isinstance(scorer := self.overrides.get("scorer"), str):
+            self.overrides["scorer"] = plugins.absolute(scorer)
+        self.version = algorithms.version_with(self.algorithm, self.overrides, current_version_of)
         metric_specs = tuple(dict.fromkeys(map(plugins.absolute, args.metric)))
         self.metrics = own_metrics.load_metrics(metric_specs)
         self.metric_versions = {name: current_version_of(function) for name, function in self.metrics.items()}
@@ -162,9 +164,9 @@ class Pairing:
 
     def unsupported(self, test_envs: Sequence[int]) -> str | None:
         counts = source_counts(self.counts, self._holding_out(test_envs))
-        weighted = self.samples.weight is not None
+        weighted, rule = self.samples.weight is not None, Rule.of(vars(self.args))
         return self.algorithm.unsupported(
-            DataInfo((), self.kind, counts, adapting=self.args.adapting, weighted=weighted)
+            DataInfo((), self.kind, counts, adapting=self.args.adapting, weighted=weighted, rule=rule)
         )
 
     def job(

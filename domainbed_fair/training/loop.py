@@ -1,6 +1,7 @@
 """The training loop: a job in, one record for each checkpoint out."""
 
 import collections
+import dataclasses
 import functools
 import logging
 import math
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from domainbed_fair import algorithms, metrics
+from domainbed_fair.adapters.scorers import people_of
+from domainbed_fair.correction.judging import tested
 from domainbed_fair.data import augment
 from domainbed_fair.data.batches import Batch, Unlabeled
 from domainbed_fair.decisions import Rule, threshold_for
@@ -50,10 +53,8 @@ class Training:
         self.algorithm_class = algorithms.get_algorithm_class(self.args.algorithm)
         self.metrics = own_metrics.load_metrics(self.args.metric)
         metric_versions = {name: version_of(function) for name, function in self.metrics.items()}
-        if (version_of(self.algorithm_class), metric_versions) != (
-            job.algorithm_version,
-            job.metric_versions,
-        ):
+        version = algorithms.version_with(self.algorithm_class, job.hparams, version_of)
+        if (version, metric_versions) != (job.algorithm_version, job.metric_versions):
             raise UserError("the algorithm or a metric has changed since this job was planned; launch again")
         self._start()
 
@@ -81,6 +82,8 @@ class Training:
     def _prepare(self) -> None:
         with self.data.as_current():
             self.algorithm.prepare(self.train)
+            if self.rows.unlabeled:
+                self.algorithm.adapt(self.rows.unlabeled)
 
     def _take_steps(self, checkpoint: Checkpoint | None) -> Iterator[Record]:
         batches, first = self._resume(checkpoint)
@@ -165,6 +168,8 @@ class Training:
 
     def threshold(self) -> float | None:
         """For a row alone. Under a quota, it is the score that fills it on the validation rows."""
+        if isinstance(self.algorithm, algorithms.FEDORAPlus):
+            return self.algorithm.frontier.at(self.job.hparams["fairness_level"]).threshold
         if not self.rule.top:
             return self.rule.threshold
         validating = np.isin(self.splits.split, [2 * env + OUT for env in self.sources])
@@ -214,7 +219,27 @@ class Training:
     def _record(self, step: int, terms: Mapping[str, float], step_time: float) -> Record:
         smallest_source = int(self.data.cell_counts.sum((1, 2)).min())
         progress = {"step": step, "epoch": step * self.job.hparams.get("batch_size", 0) / smallest_source}
-        return {**terms, **self._header, **progress, "step_time": step_time, **self.evaluate()}
+        return {
+            **terms,
+            **self._header,
+            **progress,
+            "step_time": step_time,
+            **self.evaluate(),
+            **self._frontier(),
+        }
+
+    def _frontier(self) -> Record:
+        """What FEDORAPlus expects of a new domain, and how each of its corrections fares on the test rows."""
+        if not isinstance(model := self.algorithm, algorithms.FEDORAPlus):
+            return {}
+        frontier: Record = {"held": [correction.held for correction in model.frontier.corrections]}
+        for env in self.args.test_envs:
+            if len(rows := self.rows.measured[f"env{env}_in"]):
+                people = dataclasses.replace(people_of(rows, self.data), groups=len(self.rows.samples.groups))
+                frontier[f"env{env}"] = tested(
+                    model.frontier, model.chances(rows.map(model.scorer)), people, self.rule
+                )
+        return {"outlook": model.frontier.outlook(self.job.hparams["fairness_level"]), "frontier": frontier}
 
     @functools.cached_property
     def _header(self) -> Record:

@@ -14,8 +14,9 @@ from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.data.splits import regrouped, split_for_job, trained_groups, trained_sources
+from domainbed_fair.decisions import Rule
 from domainbed_fair.lib import devices
-from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.hashing import digest, seed_from
 from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs, source_envs
 from domainbed_fair.training.jobs import Job
@@ -54,6 +55,7 @@ class JobRows:
             encoding,
             photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
             weighted=samples.weight is not None,
+            rule=Rule.of(vars(args)),
             cuda_graphs=args.cuda_graphs,
             adapting=adapting,
             bfloat16=not samples.is_table and devices.uses_bfloat16(job.hparams["precision"], self.device),
@@ -70,11 +72,14 @@ class JobRows:
             self.measured[f"env{env}_out"] = self._rows(np.sort(split.outside))
 
     @property
-    def group_names(self) -> list[str]:
-        """As the algorithm counts them."""
+    def group_members(self) -> list[list[str]]:
+        """For each group as the algorithm counts them, the names of those that it stands for."""
         names = np.array(self.samples.groups, object)
-        members = (names[self.group_numbers == number] for number in range(self.data.num_groups))
-        return [", ".join(own) or "(none)" for own in members]
+        return [list(names[self.group_numbers == number]) for number in range(self.data.num_groups)]
+
+    @property
+    def group_names(self) -> list[str]:
+        return [", ".join(own) or "(none)" for own in self.group_members]
 
     @property
     def account(self) -> dict[str, Any]:
@@ -93,13 +98,10 @@ class JobRows:
         samples = self.samples
         for env in sorted({*source_envs(vars(args), len(samples.domains))} - {*self.sources}):
             yield f"the domain {samples.domains[env]!r} is too small to train on"
-        sizes = np.bincount(samples.domain)
-        for env in args.test_envs:
-            if seen := sizes[env] - sum(map(len, self.splits[env])):
-                yield (
-                    f"{seen:,} of the {sizes[env]:,} rows of {samples.domains[env]!r} are not tested on, "
-                    "since their units are in its sources too"
-                )
+        held_out = np.isin(samples.domain, args.test_envs).sum()
+        if seen := held_out - sum(len(rows) for env in args.test_envs for rows in self.splits[env]):
+            names = listed([repr(samples.domains[env]) for env in args.test_envs], 2)
+            yield f"{seen:,} of the {held_out:,} rows of {names} are not tested on, since their units are in the sources too"
         for group in np.unique(samples.z[inside]):
             if self.group_numbers[group] < 0:
                 yield f"the group {samples.groups[group]!r} is too small to train on"

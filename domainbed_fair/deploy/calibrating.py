@@ -1,0 +1,131 @@
+"""`calibrate`: an exported FEDORAPlus, fitted to the rows of one new domain."""
+
+import copy
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from domainbed_fair import algorithms
+from domainbed_fair.correction import calibration
+from domainbed_fair.correction.notions import PARITY, People
+from domainbed_fair.data.categories import positions_among
+from domainbed_fair.deploy.prediction import Predictor, Rows
+from domainbed_fair.lib.errors import UserError, listed
+from domainbed_fair.lib.job_args import CONFIDENCE, LEAST_ROWS, DataArgs, check_shares
+from domainbed_fair.readers.cells import Categories
+from domainbed_fair.readers.new_rows import NewRows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrateArgs(DataArgs):
+    fairness_level: float | None = None  # the model's own
+    confidence: float = CONFIDENCE
+
+
+def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
+    """A new model; the given one is left as it is."""
+    check_shares(fairness_level=args.fairness_level, confidence=args.confidence)
+    classifier = model.classifier
+    if not isinstance(classifier, algorithms.FEDORAPlus):
+        earlier = ", from before it could be calibrated" if model.info["algorithm"] == "FEDORAPlus" else ""
+        raise UserError(
+            f"only FEDORAPlus has a correction to fit, and this is {model.info['algorithm']}{earlier}"
+        )
+    level, notion, data = (
+        args.fairness_level or classifier.hparams["fairness_level"],
+        classifier.frontier.notion,
+        model.data,
+    )
+    if not level:
+        raise UserError("the model has no level; give --fairness_level")
+
+    outputs, new_rows = model.read(
+        rows, args, lambda x, columns: model.outputs(x, columns, classifier.scorer)
+    )
+    people, usable, names = _people(model, new_rows, ~np.isnan(outputs[:, 0]), notion)
+    chances = classifier.scorer.chances(outputs[usable], own_prices=True)
+    rule = dataclasses.replace(data.rule, threshold=model.info["threshold"])
+    try:
+        frontier = calibration.calibrated(
+            classifier.frontier, chances, people[usable], rule, level, args.confidence, bool(names)
+        )
+    except calibration.NotShown as refusal:
+        sizes = zip(names, np.bincount(people.z[usable], minlength=len(names)), strict=True)
+        had = listed([f"{size:,} of {name!r}" for name, size in sizes if size])
+        if refusal.rows_needed:
+            raise UserError(
+                f"too few rows to show the level {level:g} with {100 * args.confidence:g}% confidence at a useful "
+                f"accuracy: about {refusal.rows_needed:,} are needed in each group, and there are {had}"
+            ) from None
+        raise UserError(
+            f"no correction reaches the level {level:g} on these rows without giving nearly everyone the same "
+            "answer; give a lower --fairness_level"
+        ) from None
+
+    fitted = copy.deepcopy(classifier)
+    fitted.frontier, fitted.hparams["fairness_level"] = frontier, level
+    info: dict[str, Any] = model.info | {
+        "metrics": {},
+        "hparams": model.info["hparams"] | {"fairness_level": level},
+    }
+    info |= {"frontier": frontier.to_json(), "outlook": frontier.outlook(level)}
+    return dataclasses.replace(model, classifier=fitted, info=info)
+
+
+def _people(
+    model: Predictor, new_rows: NewRows | None, scored: np.ndarray, notion: str
+) -> tuple[People, np.ndarray, list[str]]:
+    """Who the rows are, which of them can be used, and the groups' names if the rows have groups."""
+    y = z = nobody = np.zeros(len(scored), np.intp)
+    groups, domains = (new_rows.groups(), new_rows.domains()) if new_rows else (None, None)
+    if domains and np.count_nonzero(domains.counts()) > 1:
+        raise UserError(
+            f"the rows are from several domains ({listed(domains.names, 3)}), and a guarantee for them all together "
+            "would hold for none; give one domain's rows, or leave out the domain's column"
+        )
+    names: list[str] = []
+    if groups and (groups.codes >= 0).any():
+        z, names = _numbered(groups, model.info["group_members"])
+    if notion != PARITY:
+        labels = new_rows.labels(model.info["classes"]) if new_rows else None
+        if labels is None or (labels < 0).all():
+            raise UserError(
+                f"{notion} is about errors, so calibrating it needs the rows' labels; only parity needs none"
+            )
+        y = labels
+    weights = new_rows.weights() if new_rows else None
+    weights = np.ones(len(scored)) if weights is None else weights
+    usable = scored & (z >= 0) & (y >= 0) & (weights > 0)
+    if not usable.all():
+        log.warning("Left out %d rows that lack a group, a label, an image or a weight", (~usable).sum())
+    if usable.sum() < LEAST_ROWS:
+        raise UserError(
+            f"there are {usable.sum()} usable rows, and calibrating takes some hundreds of each group"
+        )
+    if names and len(np.unique(z[usable])) < 2:
+        raise UserError(
+            f"all the rows are of the group {names[z[usable][0]]!r}; calibrating needs two groups"
+        )
+    units = new_rows.units() if new_rows else None
+    return People(y, z, nobody, model.data.num_classes, model.data.num_groups, weights, units), usable, names
+
+
+def _numbered(groups: Categories, members: list[list[str]]) -> tuple[np.ndarray, list[str]]:
+    """Each row's group as the model counts them. A group that it never learned has no price to move."""
+    places = positions_among([name for own in members for name in own], groups.names)
+    numbers = np.array([number for number, own in enumerate(members) for _ in own] + [-1])[places]
+    if unknown := [
+        repr(name)
+        for name, number, size in zip(groups.names, numbers, groups.counts(), strict=True)
+        if number < 0 and size >= LEAST_ROWS
+    ]:
+        raise UserError(
+            f"the model cannot correct for the group {listed(unknown)}, which its sources had too few rows of; "
+            "spell it as they do, or give it to --na_values to calibrate without it"
+        )
+    return groups.recoded(numbers, ()).codes.astype(np.intp), [", ".join(own) for own in members]
