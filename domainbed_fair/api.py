@@ -158,7 +158,7 @@ def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
 def calibrate(
     model: "Predictor | str | Path", input: Any, output: str | Path | None = None, **flags: Any
 ) -> "Predictor":
-    """Fit a FEDORAPlus, or its file, to the rows of one new domain. Writes the result if `output` is given."""
+    """Fit a FEDORAPlus, or its file, to the rows of one new domain. `output` names a file for it."""
     if output:
         outputs.check_model(output, [model] if isinstance(model, str | Path) else [])
     loaded = load_model(model, flags.pop("algorithm", None)) if isinstance(model, str | Path) else model

@@ -43,7 +43,7 @@ class OneMember(_Refitted):
 
 
 class OtherPenalty(FEDORAPlus):
-    """Prices are fitted to the pooled rows of many domains, and to each of a few: the reverse of the default."""
+    """The reverse of the default: prices are fitted to many domains pooled, and to each of a few."""
 
     def prepare(self, train):
         path = fitting._path

@@ -76,13 +76,15 @@ def write_table(frame, folder, name="people.csv"):
 def prepared(dataset, algorithm, steps=200, flags=None, **hparams):
     """A `Training` on a synthetic table, with the first site held out."""
     is_images = dataset.name == "images.csv"
-    batch = {"batch_size": 64} if algorithms.get_algorithm_class(algorithm).ITERATIVE else {}
+    small = SMALL_IMAGES if is_images else {"batch_size": 64}
+    if not algorithms.get_algorithm_class(algorithm).ITERATIVE:
+        small = {name: value for name, value in small.items() if name != "batch_size"}
     args = {
         "dataset": dataset,
         "algorithm": algorithm,
         "steps": steps,
         "checkpoint_freq": steps,
-        "hparams": (SMALL_IMAGES if is_images else batch) | hparams,
+        "hparams": small | hparams,
         "image": "image" if is_images else None,
         "device": "cpu",
     }

@@ -129,6 +129,8 @@ def test_weighted_figures_survive_a_pack_and_reach_predict(survey, tmp_path):
         rows["label"], model.predict(rows)["prediction"], sample_weight=rows["w"]
     )
     assert model.evaluate(rows)["acc"] == pytest.approx(expected)
+    assert model.evaluate(rows, top=0.1)["selection_rate"] == pytest.approx(0.1, abs=1e-3)
+    assert model.predict(rows.assign(w=None)).equals(model.predict(rows))
 
 
 @pytest.fixture(scope="module")

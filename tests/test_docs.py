@@ -26,6 +26,8 @@ def workplace(tmp_path, monkeypatch):
     frame["age"] = (50 + 10 * frame.pop("x3")).round()
     frame.to_csv(tmp_path / "loans.csv", index=False)
     frame.drop(columns=["approved", "sex", "region"]).to_csv(tmp_path / "applicants.csv", index=False)
+    new_region = frame.sample(3000, replace=True, random_state=0).drop(columns=["approved", "region"])
+    new_region.to_csv(tmp_path / "new_region.csv", index=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 

@@ -215,7 +215,8 @@ def test_loading_refuses_unlisted_types_and_damaged_trees(boosted, fit):
 
 def test_split_points_lie_on_a_grid_and_leaves_are_large(boosted):
     trees = boosted.algorithm.scorer.members[0]
-    points = np.concatenate(trees._bin_mapper.bin_thresholds_) * estimators.LEVELS
+    numeric = np.array(trees._bin_mapper.bin_thresholds_, object)[trees._bin_mapper.is_categorical_ == 0]
+    points = np.concatenate(numeric) * estimators.LEVELS
     assert np.allclose(points, points.round()) and abs(points).max() <= estimators.LEVELS
     assert min(tree.nodes["count"].min() for (tree,) in trees._predictors) >= 20
 

@@ -68,6 +68,13 @@ def test_the_table_treats_domains_as_the_sample(sweep, tmp_path):
     assert "Each held-out domain" in (tmp_path / "r.html").read_text()
 
 
+def test_an_edited_report_is_kept(sweep, tmp_path):
+    arguments = ["collect_results", "--input_dir", sweep, "--html", page := tmp_path / "r.html"]
+    succeed(*arguments)
+    page.write_text(page.read_text().replace("</body>", "<p>Notes</p></body>"))
+    assert "edited" in refusal(*arguments) and "<p>Notes" in page.read_text()
+
+
 @pytest.mark.parametrize("rule", ["training_domain", "leave_one_out", "oracle"])
 def test_a_folds_model_is_exported(sweep, rule, tmp_path):
     model = domainbed_fair.export(sweep, "ERM", tmp_path / "m.safetensors", test_env="s4", selection=rule)
@@ -162,6 +169,16 @@ def test_a_folder_goes_through_export_and_predict(folder, tmp_path):
     domainbed_fair.sweep(folder / "*.csv", "ERM", output_dir=tmp_path / "out", single_test_envs=True, **flags)
     model = domainbed_fair.export(tmp_path / "out", "ERM", tmp_path / "m.safetensors", all_domains=True)
     assert list(model.evaluate_by_domain(folder)) == ["s0", "s1", "s2", "s3"]
+    for _ in range(2):  # the output does not join the tables
+        succeed(
+            "predict",
+            "--model",
+            tmp_path / "m.safetensors",
+            "--input",
+            folder,
+            "--output",
+            folder / "out.csv",
+        )
     assert model.predict(folder)[:300].equals(model.predict(folder / "s0.csv"))
 
 

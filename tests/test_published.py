@@ -14,14 +14,16 @@ from domainbed_fair.training.jobs import Pairing, refuse_unused_hparams
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = sorted(set((ROOT / "sweep_scripts").glob("*.sh")) - {ROOT / "sweep_scripts" / "common.sh"})
-PACKS = [pack for script in SCRIPTS for pack in ROOT.glob(f"results/{script.stem}/packed.jsonl.xz")]
+PACKS = [
+    pack for script in SCRIPTS for pack in sorted(ROOT.glob(f"results/{script.stem}/**/packed.jsonl.xz"))
+]
 
 
 def launches(script, folder, *flags):
     """The parsed arguments of each launch, from a stand-in for Python that prints them."""
     (folder / "python").write_text("#!/bin/sh\nprintf '%s\\t' \"$@\"; echo\n")
     (folder / "python").chmod(0o755)
-    environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "ATUS": "atus.csv"}
     lines = subprocess.check_output([script, *flags], env=environment, text=True).splitlines()
     return [make_parser().parse_args(line.split("\t")[2:-1]) for line in lines]
 
@@ -30,8 +32,20 @@ def launches(script, folder, *flags):
 def test_each_launch_is_valid_and_takes_the_scripts_flags(script, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     found = launches(script, tmp_path, "--data_dir", "my data")
-    assert {(args.output_dir, args.data_dir) for args in found} == {(f"results/{script.stem}", "my data")}
+    folders = {Path(args.output_dir).parts[:2] for args in found}
+    assert folders == {("results", "levels" if "levels" in script.stem else script.stem)}
+    assert {args.data_dir for args in found} == {"my data"}
     for args in found:
+        if (
+            args.datasets == ["atus.csv"] or "ACSIncome" in args.datasets
+        ):  # their domains come from their files
+            args.datasets, args.label, args.sensitive, args.domain, args.drop = (
+                ["Adult"],
+                None,
+                None,
+                None,
+                None,
+            )
         jobs = [
             JobArgs.of(vars(args) | {"dataset": args.datasets[0], "algorithm": name})
             for name in args.algorithms or algorithms.BUILT_IN

@@ -203,6 +203,25 @@ def test_many_unknown_categories_are_refused_and_a_few_are_not(model):
 # Labels and groups
 
 
+def test_a_category_that_turns_blank_is_refused(model, tmp_path):
+    with pytest.raises(UserError, match=r"'job'.*\(missing\)"):
+        model.predict(loans().assign(job=None))
+    with pytest.raises(UserError, match=r"domain 'east'.*'job'"):
+        job(in_east(loans(), "job", lambda cell: None), tmp_path)
+
+
+def test_a_duration_is_no_number(model):
+    with pytest.raises(UserError, match="'age' holds durations"):
+        model.predict(loans().assign(age=lambda rows: pd.to_timedelta(rows["age"], "D")))
+
+
+def test_bad_arguments_in_python_are_named(model):
+    with pytest.raises(UserError, match="DataFrame"):
+        model.predict(loans().to_numpy())
+    with pytest.raises(UserError, match="--top"):
+        model.predict(loans(), top="0.1")
+
+
 def test_y_and_n_are_yes_and_no(model, tmp_path):
     frame = loans()
     letters = frame.assign(approved=frame["approved"].str[0].str.upper())

@@ -1,6 +1,5 @@
 """Fitting a scikit-learn classifier on encoded rows, and scoring with it."""
 
-import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -12,13 +11,13 @@ import pandas as pd
 import sklearn
 from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline
-from threadpoolctl import ThreadpoolController
 
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
 from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.lib.threads import one_thread
 
 LEVELS = 254  # steps from a column's lowest quantile to its highest: with both ends, boosting's 255 bins
 LEAST_PROBABILITY = 1e-12
@@ -127,16 +126,6 @@ def takes_weights(estimator: Any) -> bool:
 
 def final_step(estimator: Any) -> Any:
     return final_step(estimator.steps[-1][1]) if isinstance(estimator, Pipeline) else estimator
-
-
-def one_thread() -> Any:
-    """Jobs run side by side, and OpenMP's threads do not survive the fork that starts a worker."""
-    return _thread_pools().limit(limits=1)
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def _parts(estimator: Any) -> list[Any]:

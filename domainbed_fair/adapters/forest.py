@@ -7,6 +7,7 @@ import numpy as np
 
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.lib.threads import one_thread
 
 LEVELS = 254  # an input is a byte from 0 to this
 DEVIATIONS = 4  # that the levels span on each side, for a column without quantiles
@@ -42,7 +43,7 @@ class Columns:
 
 @dataclass
 class Forest:
-    """Every tree is complete, with its splits level by level. A row goes right if its input is above the cut."""
+    """Complete trees, with their splits level by level. A row goes right if its input is above the cut."""
 
     ranks: np.ndarray  # orders × every category of every column: what stands for it among the inputs
     inputs: np.ndarray  # splits × trees
@@ -63,8 +64,6 @@ class Forest:
     ) -> "Forest":
         """On the rows in `fitting`, until more rounds no longer help on those in `stopping`."""
         from sklearn.ensemble import HistGradientBoostingClassifier
-
-        from domainbed_fair.adapters.estimators import one_thread
 
         ranks = _category_ranks(table[fitting], target[fitting], classes)
         x, present = _inputs(table, ranks).T, np.unique(target[fitting])
@@ -130,7 +129,7 @@ class Forest:
         return logits
 
     def _reached(self, x: np.ndarray, trees: np.ndarray) -> np.ndarray:
-        """Each row's leaf in these trees. Taking every split for every row is far faster than following it."""
+        """Each row's leaf. Taking every split for every row is far faster than following one path."""
         goes_right = (x[self.inputs[:, trees]] > self.cuts[:, trees, None]).view(np.uint8)
         splits = (len(goes_right) + 1) // 2
         reached = goes_right[splits - 1 :] + np.arange(0, 2 * splits, 2, dtype=np.uint8)[:, None, None]

@@ -1,7 +1,7 @@
-"""FEDORAPlus's scorers. Each gives logits of the label and of the group, and can score rows that it did not see.
+"""FEDORAPlus's scorers, which give logits of the label and of the group.
 
-A scorer's output is rows × (classes + conditions × groups + 1). The conditions are all rows or, for the notions
-about errors, each label in turn. The last is the logit that the sources have a row's style.
+A scorer's output is rows × (classes + conditions × groups + 1). The conditions are all rows or, for the
+notions about errors, each label in turn. The last is the logit that the sources have a row's style.
 """
 
 import dataclasses
@@ -29,17 +29,22 @@ GROUP_ROWS = 50_000  # are enough for the trees of the group
 VALUES_AT_ONCE = 1 << 24
 
 
+def checked(name: str, is_table: bool) -> str:
+    """A scorer's name, as any process finds it."""
+    if name not in ("auto", "trees", "network") and ":" not in name:
+        raise UserError(f"the scorer must be auto, trees, network or FILE.py:name, not {name!r}")
+    if name not in ("auto", "network") and not is_table:
+        raise UserError(f"the scorer {name} needs a table, or images under freeze_backbone")
+    if ":" in name and not hasattr(_unfitted(name), "predict_proba"):
+        raise plugins.refusal("scorer", name, "it has no predict_proba")
+    return plugins.absolute(name)
+
+
 def scorer_for(hparams: HParams) -> "Scorer":
     name = hparams["scorer"]
-    if name == "auto":
-        name = "network" if "backbone" in hparams else "trees"
-    if name == "network":
+    if name == "network" or (name == "auto" and "backbone" in hparams):
         return Networks(hparams)
-    if name != "trees" and ":" not in name:
-        raise UserError(f"the scorer must be auto, trees, network or FILE.py:name, not {name!r}")
-    if not hparams.data.is_table:
-        raise UserError(f"the scorer {name} needs a table, or images under freeze_backbone")
-    return Trees(hparams) if name == "trees" else Estimators(hparams)
+    return Estimators(hparams) if ":" in name else Trees(hparams)
 
 
 def people_of(rows: Rows, data: DataInfo) -> People:
@@ -82,7 +87,7 @@ class Scorer(nn.Module):
         return Chances.of(outputs, self.data.num_classes, self.data.num_groups, share)
 
     def held_back(self, train: Rows) -> list[np.ndarray]:
-        """Each fold's rows. Many domains go to the folds whole, so that they are scored as a new one would be."""
+        """Each fold's rows. Many domains go to the folds whole, to be scored as a new one would be."""
         count = IMAGE_FOLDS if not self.data.is_table else 2 if len(train) >= TWO_FOLDS_FROM_ROWS else FOLDS
         if self.data.num_domains > FEW_DOMAINS:
             sizes, loads = train.domain.bincount().cpu().numpy(), np.zeros(count)
@@ -199,8 +204,6 @@ class Estimators(Trees):
             seed=np.random.randint(1 << 31),
             weights=weights,
         )
-        if not hasattr(member.members[0], "predict_proba"):
-            raise plugins.refusal("scorer", self.hparams["scorer"], "it has no predict_proba")
         self.holds_rows |= storage.holds_rows(member, x)
         return member
 

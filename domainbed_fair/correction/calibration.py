@@ -1,13 +1,13 @@
 """Fitting a correction to one new domain, with a guarantee.
 
 A few of the rows choose a line of corrections, along which some groups' rates rise and the others' fall. The
-other rows test it from both ends. From the end where the rising groups lead, each correction must show that they
-reach the level, until one fails; from the other end, the same for the falling groups. The tests are exact and
-their order is fixed, so each pass errs with half the allowed risk at most. A correction must survive both.
+other rows test it from both ends. From the end where the rising groups lead, each correction must show that
+they reach the level, until one fails; from the other end, the same for the falling groups. The tests are
+exact and their order is fixed, so each pass errs with half the allowed risk at most. A correction must
+survive both.
 """
 
 import dataclasses
-import itertools
 import math
 import statistics
 
@@ -16,14 +16,14 @@ import numpy as np
 from domainbed_fair.correction import exact
 from domainbed_fair.correction.chances import Chances
 from domainbed_fair.correction.frontier import Correction, Frontier
-from domainbed_fair.correction.notions import PARITY, RATIOS, People, Rates
+from domainbed_fair.correction.notions import PARITY, RATIOS, People, Rates, rate_masks
 from domainbed_fair.correction.pricing import Penalty, Pricing
 from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.job_args import CONFIDENCE
 from domainbed_fair.metrics import METRICS
 
-FITTING_SHARE = 0.15
+FITTING_SHARE, FITTING_SHARE_FOR_MANY = 0.15, 0.4  # with one gap to close, and with several
 MOST_FITTING_VALUES, MOST_TEST_ROWS = 40_000, 100_000
 TRUSTED_ROWS = 100  # with so many in a group, its rows count as much as the scorer's guess of who is in it
 ROOM = 0.55  # standard errors that the line aims beyond its test, so that some correction on it passes
@@ -31,6 +31,7 @@ STIFFNESS = (1.0, 10.0, 100.0)
 REACH = 0.6  # how far the log ratios move, from the line's middle to either end
 LINE_POINTS, REFINEMENTS, FINE_SHARE = 65, 6, 0.004
 LEAST_GAIN = 0.25  # of the scorer's expected accuracy over a blind guess's
+SPARE_GAIN = 0.35  # the same, for an estimate of the rows needed
 
 
 class NotShown(UserError):
@@ -55,7 +56,10 @@ def calibrated(
     rows, aim = f"{len(people.y):,} rows of one domain", f"{METRICS[RATIOS[frontier.notion]].title} {level:g}"
     if groups_known:
         correction = calibration.guaranteed(confidence)
-        account = f"Calibrated on {rows}: with {100 * confidence:g}% confidence it holds {aim} on rows drawn like them."
+        account = (
+            f"Calibrated on {rows}: with {100 * confidence:g}% confidence it holds {aim} on rows drawn "
+            "like them."
+        )
     else:
         correction = calibration.unguaranteed(groups_known=False)
         account = (
@@ -82,9 +86,11 @@ class Calibration:
     def __init__(self, chances: Chances, people: People, notion: str, rule: Rule, level: float) -> None:
         self.chances, self.people, self.notion, self.rule, self.level = chances, people, notion, rule, level
         self.alone = Rule(rule.threshold)  # what decides a row in the model that is written
+        rates = len(rate_masks(notion, people.classes)[0])
+        self.has_one_gap = rates == 1 and np.count_nonzero(people.counts.sum(2)) == 2
 
     def unguaranteed(self, groups_known: bool) -> Correction:
-        """The most accurate correction that meets the level on these rows, or as near as a useful one gets."""
+        """The most accurate correction that meets the level here, or as near as a useful one gets."""
         pricing = self._pricing(np.arange(len(self.people.y)), groups_known)
         prices = self._aimed(pricing, np.inf, 0)
         share = next(
@@ -93,46 +99,45 @@ class Calibration:
         return Correction((share * prices).tolist(), 0.0, self.rule.threshold)
 
     def guaranteed(self, confidence: float) -> Correction:
-        fitting, testing = _parted(self.people)
-        chances, tested = self.chances[testing], dataclasses.replace(self.people, unit=None)[testing]
-        rates, deviations = Rates(self.notion, tested), statistics.NormalDist().inv_cdf((1 + confidence) / 2)
-        sizes = (tested.counts @ rates.among.T).astype(int)
-        if tested.shape[0] == self.people.shape[0] == len(np.unique(self.people.domain[fitting])):
+        risk, people = (1 - confidence) / 2, self.people
+        deviations = statistics.NormalDist().inv_cdf(1 - risk)
+        fitting, testing = _parted(people, FITTING_SHARE if self.has_one_gap else FITTING_SHARE_FOR_MANY)
+        # The line can take up the fit's error in one gap. Any others must have room for it too.
+        sizes_share = len(testing) / len(people.y) * (1 if self.has_one_gap else FITTING_SHARE_FOR_MANY)
+        if all(len(np.unique(people.domain[rows])) == people.shape[0] for rows in (fitting, testing)):
             pricing = self._pricing(fitting, groups_known=True)
+            sizes = sizes_share * (people.counts @ pricing.rates.among.T)
             middle = self._aimed(pricing, sizes, deviations + ROOM)
             direction, rising = _direction(pricing, middle)
             line = self._line(pricing, middle, direction, self.chances[fitting])
-            present = (self.people.counts.sum(2) > 0)[..., None]
+            from_high = self._passing(line[::-1], rising, testing, risk)
+            from_low = self._passing(line, -rising, testing, risk)
+            best = max(line[len(line) - from_high : from_low], key=self._kept, default=None)
+            if best is not None and self._kept(best) >= LEAST_GAIN:
+                return Correction(best.tolist(), self.level, self.rule.threshold)
+        raise NotShown(self._rows_needed(deviations, sizes_share))
 
-            def survivors(order: range, sign: int) -> set[int]:
-                """Those that pass before the first that fails, for the pairs that gain from this end."""
-                leading = sign * (rising[:, :, None] - rising[:, None]) > 0
-                pairs = np.argwhere(leading & present[:, :, None] & present[:, None])
-
-                def passes(index: int) -> bool:
-                    decided = tested.decided(chances.decisions(line[index], self.alone), weighted=False)
-                    hits = rates.hits(decided).astype(int)
-                    return all(
-                        min(sizes[d, a, r], sizes[d, b, r]) > 0
-                        and exact.p_value(
-                            hits[d, a, r], sizes[d, a, r], hits[d, b, r], sizes[d, b, r], self.level
-                        )
-                        <= (1 - confidence) / 2
-                        for d, a, b, r in pairs
-                    )
-
-                return set(itertools.takewhile(passes, order))
-
-            passed = survivors(range(len(line))[::-1], 1) & survivors(range(len(line)), -1)
-            kept = {index: self._kept(line[index]) for index in sorted(passed)}
-            if kept and max(kept.values()) >= LEAST_GAIN:
-                return Correction(
-                    line[max(kept, key=kept.__getitem__)].tolist(), self.level, self.rule.threshold
-                )
-        raise NotShown(self._rows_needed(deviations, len(testing) / len(self.people.y)))
+    def _passing(self, line: np.ndarray, leads: np.ndarray, rows: np.ndarray, risk: float) -> int:
+        """How many corrections in a row show that each group reaches the level of those that it leads."""
+        chances, people = self.chances[rows], dataclasses.replace(self.people, unit=None)[rows]
+        rates = Rates(self.notion, people)
+        sizes, present = (
+            (people.counts @ rates.among.T).astype(int),
+            self.people.counts.sum(2, keepdims=True) > 0,
+        )
+        pairs = np.argwhere((leads[:, :, None] > leads[:, None]) & present[:, :, None] & present[:, None])
+        for count, prices in enumerate(line):
+            hits = rates.hits(people.decided(chances.decisions(prices, self.alone), weighted=False)).astype(
+                int
+            )
+            for domain, group, other, rate in pairs:
+                own, others = (domain, group, rate), (domain, other, rate)
+                if exact.p_value(hits[own], sizes[own], hits[others], sizes[others], self.level) > risk:
+                    return count
+        return len(line)
 
     def _pricing(self, rows: np.ndarray, groups_known: bool) -> Pricing:
-        """Each row counts in every cell, by a blend of its own cell and the scorer's guess, which is steadier."""
+        """A row counts in every cell, by a blend of its own cell and the scorer's steadier guess."""
         cells = len(self.chances.cells)
         rows = rows[:: len(rows) * cells // MOST_FITTING_VALUES + 1]
         chances, people = self.chances[rows], self.people[rows]
@@ -193,38 +198,32 @@ class Calibration:
         )
         return after / before if before > 0 else float(after >= before)
 
-    def _rows_needed(self, deviations: float, test_share: float) -> int | None:
-        """The least, in steps of a half, at which the correction that the line aims at would be useful."""
+    def _rows_needed(self, deviations: float, sizes_share: float) -> int | None:
+        """The least, in steps of a half, at which a useful correction would pass with room to spare."""
         pricing = self._pricing(np.arange(len(self.people.y)), groups_known=True)
         of_group = pricing.rates.totals / np.maximum(pricing.people.totals.sum(2, keepdims=True), 1e-12)
         counts = self.people.counts.sum(2)
         for rows in max(counts[counts > 0].min(), 100) * 1.5 ** np.arange(1, 14):
-            sizes = rows * max(test_share, 0.01) * of_group
+            sizes = rows * max(sizes_share, 0.01) * of_group
             prices = self._aimed(pricing, sizes, deviations + 2 * ROOM)
-            shortfall, _ = _shortfall_penalty(pricing.rates, sizes, self.level, deviations + ROOM, 1)(
-                pricing.soft_rates(prices)
-            )
-            if (
-                not shortfall
-                and self._kept(prices) >= 2 * LEAST_GAIN
-                or (rows > 1e4 and self._kept(prices) >= LEAST_GAIN)
-            ):
+            shortfall = _shortfall_penalty(pricing.rates, sizes, self.level, deviations + ROOM, 1)
+            if not shortfall(pricing.soft_rates(prices))[0] and self._kept(prices) >= SPARE_GAIN:
                 return int(round(rows, 1 - int(math.log10(rows))))
         return None
 
 
-def _parted(people: People) -> tuple[np.ndarray, np.ndarray]:
+def _parted(people: People, fitting_share: float) -> tuple[np.ndarray, np.ndarray]:
     """The rows that fit, and those that test.
 
-    The tests need independent draws of equal weight. So a unit gives one row, by the weights of its rows, and is
-    kept with a chance in proportion to its whole weight.
+    The tests need independent draws of equal weight. So a unit gives one row, by the weights of its rows, and
+    is kept with a chance in proportion to its whole weight.
     """
     rng, rows = np.random.default_rng(0), len(people.y)
     units = np.arange(rows) if people.unit is None else np.unique(people.unit, return_inverse=True)[1]
     by_luck = np.argsort(rng.exponential(size=rows) / people.weight)
     chosen = by_luck[np.unique(units[by_luck], return_index=True)[1]]
     totals = np.bincount(units, people.weight)
-    is_tested = rng.permutation(len(totals)) >= FITTING_SHARE * len(totals)
+    is_tested = rng.permutation(len(totals)) >= fitting_share * len(totals)
     is_tested &= rng.random(len(totals)) * totals.max() < totals
     return np.flatnonzero(~is_tested[units]), rng.permutation(chosen[is_tested])[:MOST_TEST_ROWS]
 
@@ -232,7 +231,7 @@ def _parted(people: People) -> tuple[np.ndarray, np.ndarray]:
 def _shortfall_penalty(
     rates: Rates, sizes: np.ndarray | float, level: float, deviations: float, stiffness: float
 ) -> Penalty:
-    """By how much each pair's log ratio, less so many standard errors at these sizes, falls under the level."""
+    """How far each pair's log ratio, less so many standard errors at these sizes, is under the level."""
     pairs = (
         rates.filled[:, :, None]
         & rates.filled[:, None]
@@ -254,7 +253,7 @@ def _shortfall_penalty(
 
 
 def _direction(pricing: Pricing, middle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The change of prices that lifts the rates which lag without a correction, and how much each is lifted."""
+    """The change of prices that lifts the rates which lag uncorrected, and how much it lifts each."""
     rates, logs = pricing.rates, np.log(pricing.soft_rates())
     typical = (logs * rates.filled).sum(1, keepdims=True) / rates.filled.sum(1, keepdims=True).clip(1)
     rising = (typical - logs + 1e-9 * np.arange(logs.shape[1])[:, None]) * rates.filled  # no two may tie

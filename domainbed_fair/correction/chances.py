@@ -1,8 +1,8 @@
 """What a scorer says of rows, and how prices turn that into corrected scores.
 
 Each fairness constraint is linear in the decisions. So the most accurate rule that meets it adds, to each
-class's probability, a price for each cell that the row may belong to (Menon and Williamson, 2018). A cell is a
-group or, for the notions about errors, a group and a label.
+class's probability, a price for each cell that the row may belong to (Menon and Williamson, 2018). A cell is
+a group or, for the notions about errors, a group and a label.
 """
 
 from dataclasses import dataclass

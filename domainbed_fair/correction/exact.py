@@ -16,6 +16,8 @@ def p_value(hits: int, rows: int, other_hits: int, other_rows: int, level: float
     It is the chance of so large a lead over that share, at its highest among the other rates that the counts
     allow, plus the risk that they mislead (Berger and Boos, 1994).
     """
+    if not (rows and other_rows):
+        return 1.0
     low = betaincinv(other_hits, other_rows - other_hits + 1, NUISANCE_RISK / 2) if other_hits else 0
     high = (
         betaincinv(other_hits + 1, other_rows - other_hits, 1 - NUISANCE_RISK / 2)

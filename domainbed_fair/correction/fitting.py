@@ -1,4 +1,4 @@
-"""The whole frontier from the sources' scores. Each correction is judged on domains that it was not fitted to."""
+"""The whole frontier. Each correction is judged on sources that it was not fitted to."""
 
 import dataclasses
 
@@ -79,7 +79,7 @@ def _path(chances: Chances, people: People, notion: str, rule: Rule, pooled: boo
 
 
 def _as_one(people: People) -> People:
-    """A few domains are no sample: fitting to their differences carries over worse than pooling their rows."""
+    """A few domains are no sample: fitting to their differences carries over worse than pooling them."""
     return dataclasses.replace(people, domain=np.zeros_like(people.domain))
 
 

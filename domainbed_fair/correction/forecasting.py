@@ -18,7 +18,7 @@ DEVIATIONS_A_MEDIAN = 1.4826
 
 
 def forecast(by_domain: np.ndarray) -> list[float]:
-    """The low end, the median and the high end: a conformal range or, with too few domains, all that they span."""
+    """Low end, median and high end: a conformal range or, with too few domains, all that they span."""
     if not len(defined := by_domain[~np.isnan(by_domain)]):
         return []
     tail = (1 - COVERAGE) / 2 if len(defined) >= LEAST_DOMAINS else 0

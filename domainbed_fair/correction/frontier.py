@@ -76,7 +76,8 @@ def sentences(outlook: dict[str, Any]) -> list[str]:
     else:
         said = [
             f"The level {level:g} is out of reach: at a useful accuracy, the sources vouch for {title} "
-            f"{outlook['reach']:.2f} only. This is the fairest useful model. `calibrate` can fit it to one domain."
+            f"{outlook['reach']:.2f} only. This is the fairest useful model. `calibrate` can fit it "
+            "to one domain."
         ]
     ranges = [
         f"{name} {values[0]:{form}} to {values[2]:{form}}"

@@ -16,7 +16,7 @@ ONE_SIDED_95 = 1.645  # standard errors
 
 
 def tested(frontier: Frontier, chances: Chances, people: People, rule: Rule) -> dict[str, list[float | None]]:
-    """For a record: each correction's figures on one domain. `ratio_high` bounds the notion's ratio from above."""
+    """Each correction's figures on one domain. `ratio_high` bounds the notion's ratio from above."""
     totals = totals_of([correction.prices for correction in frontier.corrections], chances, people, rule)
     figures, rates = figures_of(totals, people), Rates(frontier.notion, people)
     found = {name: figures[name] for name in RECORDED}

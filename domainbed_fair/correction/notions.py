@@ -104,7 +104,7 @@ class Rates:
         return (1 - rates) / (rates * (self.sizes + 1))
 
     def highest_ratios(self, decided: np.ndarray, deviations: float) -> np.ndarray:
-        """By domain: the worst pair's ratio, raised by so many standard errors. It is 1 if none is measured."""
+        """By domain: the worst pair's ratio, raised by so many standard errors; 1 if none is measured."""
         values = self.of(decided)
         variances = np.where(self.measured, self.log_variances(values), np.inf)
         logs = np.log(values[:, :, None] / values[:, None])

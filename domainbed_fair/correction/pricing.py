@@ -1,7 +1,8 @@
 """Finding the prices that trade accuracy against a penalty on the groups' rates.
 
-Decisions are softened by a temperature, so that both have gradients. The accuracy lost is the divergence of the
-soft decisions from the uncorrected ones, which needs no labels. Every claim is then made on hard decisions.
+Decisions are softened by a temperature, so that both have gradients. The accuracy lost is the divergence of
+the soft decisions from the uncorrected ones, which needs no labels. Every claim is then made on hard
+decisions.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from scipy.optimize import minimize
 from domainbed_fair.correction.chances import Chances, score_of
 from domainbed_fair.correction.notions import People, Rates
 from domainbed_fair.decisions import Rule, threshold_for
+from domainbed_fair.lib.threads import one_thread
 
 Penalty = Callable[[np.ndarray], tuple[float, np.ndarray]]  # rates → a value, and its slopes
 
@@ -40,6 +42,7 @@ class Pricing:
         self.sizes = people.counts.ravel()
         self.starts = (self.sizes.cumsum() - self.sizes)[self.sizes > 0]
 
+    @one_thread()  # the products are too thin to gain from more
     def solve(self, penalty: Penalty, start: np.ndarray | None = None) -> np.ndarray:
         """Prices of classes × cells."""
         free = np.zeros((len(self.margins), len(self.cells)))

@@ -59,11 +59,13 @@ def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
         had = listed([f"{size:,} of {name!r}" for name, size in sizes if size])
         if refusal.rows_needed:
             raise UserError(
-                f"too few rows to show the level {level:g} with {100 * args.confidence:g}% confidence at a useful "
+                f"too few rows to show the level {level:g} with {100 * args.confidence:g}% confidence "
+                "at a useful "
                 f"accuracy: about {refusal.rows_needed:,} are needed in each group, and there are {had}"
             ) from None
         raise UserError(
-            f"no correction reaches the level {level:g} on these rows without giving nearly everyone the same "
+            f"no correction reaches the level {level:g} on these rows without giving nearly everyone "
+            "the same "
             "answer; give a lower --fairness_level"
         ) from None
 
@@ -85,7 +87,8 @@ def _people(
     groups, domains = (new_rows.groups(), new_rows.domains()) if new_rows else (None, None)
     if domains and np.count_nonzero(domains.counts()) > 1:
         raise UserError(
-            f"the rows are from several domains ({listed(domains.names, 3)}), and a guarantee for them all together "
+            f"the rows are from several domains ({listed(domains.names, 3)}), and a guarantee for "
+            "them all together "
             "would hold for none; give one domain's rows, or leave out the domain's column"
         )
     names: list[str] = []
@@ -125,7 +128,8 @@ def _numbered(groups: Categories, members: list[list[str]]) -> tuple[np.ndarray,
         if number < 0 and size >= LEAST_ROWS
     ]:
         raise UserError(
-            f"the model cannot correct for the group {listed(unknown)}, which its sources had too few rows of; "
+            f"the model cannot correct for the group {listed(unknown)}, which its sources had too few "
+            "rows of; "
             "spell it as they do, or give it to --na_values to calibrate without it"
         )
     return groups.recoded(numbers, ()).codes.astype(np.intp), [", ".join(own) for own in members]

@@ -235,7 +235,8 @@ def _notice_shortfall(
     outlook = info["outlook"]
     if short := list(itertools.compress(domains, highest < outlook["level"])):
         log.warning(
-            "The %s of these decisions is clearly under the model's level of %g%s. `domainbed-fair calibrate` "
+            "The %s of these decisions is clearly under the model's level of %g%s. `domainbed-fair "
+            "calibrate` "
             "fits the model to one domain's rows.",
             metrics.METRICS[outlook["metric"]].title,
             outlook["level"],

@@ -25,7 +25,7 @@ def seed_from(*parts: Any) -> int:
 
 
 def without_paths(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    """A file of backbone weights counts by what it holds, not by where it lies. A scorer's is in the version."""
+    """A file of backbone weights counts by what it holds. A scorer's file counts in the version."""
     if ".py:" in str(hparams.get("scorer")):
         hparams = {**hparams, "scorer": hparams["scorer"].rpartition(":")[2]}
     weights = Path(hparams.get("backbone_weights", ""))

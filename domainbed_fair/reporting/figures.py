@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,13 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from domainbed_fair.correction.judging import RECORDED
 from domainbed_fair.metrics import mean_where_defined
 from domainbed_fair.records.runs import METRIC_INDEX, OUT
-from domainbed_fair.reporting import tradeoff
+from domainbed_fair.reporting import levels, tradeoff
 from domainbed_fair.reporting.plotting import BLUE, GREY, LINE_STYLES, ORANGE, axis_label, make_panels
 from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, title_of
 
-NAMES = ("tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training")
+NAMES = ("frontier", "tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training")
+LEVELS_APART, NAMES_APART = 5, 0.08  # in hundredths, and as a share of the curve's span
+MOST_NAMED = 8  # more rows go by their numbers in the next figure
 ABLATIONS = ("FEDORA_NoEa", "FEDORA_NoT", "FEDORA_NoFair", "FEDORA")
 
 
@@ -26,6 +30,14 @@ class Plot(NamedTuple):
 def plots(results: Results, fairness: str) -> Iterator[Plot]:
     """Those that the runs allow."""
     rows = [label for label in results.cells if results.selected(label)]
+    if dialled := [label for label in rows if len(set(levels.curve(results, label, "acc").round(6))) > 1]:
+        yield Plot(
+            "frontier",
+            "What each fairness level gives on the held-out domains, on average, from one fit. "
+            "The numbers are the levels. Past the last, the level is out of reach and the model "
+            "stays the same.",
+            _frontier(results, rows, dialled, fairness if fairness in RECORDED else "dp"),
+        )
     if results.has_counts:
         yield Plot(
             "tradeoff",
@@ -55,13 +67,39 @@ def plots(results: Results, fairness: str) -> Iterator[Plot]:
             "FEDORA and its ablations, averaged over held-out domains.",
             _ablations(results, ablations, fairness),
         )
-    if rows:
+    if stepping := [label for label in rows if len(results.selected(label)[0].run.values) > 1]:
         yield Plot(
             "training",
             "Training curves of each algorithm's selected run, for the first held-out domain and trial. "
             "The vertical line is the selected checkpoint.",
-            _training_curves(results, rows, fairness if results.has_counts else None),
+            _training_curves(results, stepping, fairness if results.has_counts else None),
         )
+
+
+def _frontier(results: Results, rows: Sequence[str], dialled: Sequence[str], fairness: str) -> Figure:
+    figure, (axes,) = make_panels(1, 1, (7, 4.5))
+    for label, (colour, line) in zip(dialled, itertools.cycle(LINE_STYLES), strict=False):
+        x, y = levels.curve(results, label, fairness), 100 * levels.curve(results, label, "acc")
+        axes.plot(x, y, line, color=colour, label=label)
+        named = np.array([x[0], y[0]])
+        for index in range(0, len(x), LEVELS_APART):
+            point = np.array([x[index], y[index]])
+            if (np.abs(point - named) > NAMES_APART * np.ptp([x, y], axis=1)).any():
+                axes.plot(*point, "o", color=colour, markersize=4)
+                axes.annotate(f"{levels.LEVELS[index]:g}", tuple(point), (4, 4), textcoords="offset points")
+                named = point
+    for number, label in enumerate(rows, 1):
+        if label not in dialled:
+            fair, right = (results.estimate(label, AVERAGE, metric).mean for metric in (fairness, "acc"))
+            name = label if len(rows) <= MOST_NAMED else str(number)
+            axes.plot(fair, 100 * right, "s", color=GREY, markersize=4)
+            axes.annotate(
+                name, (fair, 100 * right), (0, -11), textcoords="offset points", ha="center", fontsize=8
+            )
+    axes.set(xlabel=axis_label(fairness), ylabel="accuracy (%)")
+    axes.margins(0.1)
+    axes.legend(frameon=False)
+    return figure
 
 
 def _transfer(results: Results, rows: Sequence[str], fairness: str) -> Figure:

@@ -10,7 +10,7 @@ from domainbed_fair.metrics import FAIRNESS_METRICS
 from domainbed_fair.model_selection import CLEARLY, Selected, blind_guess
 from domainbed_fair.reporting.results import Results
 
-SHAKY, CONSTANT, NO_GAIN, BALANCED, UNMEASURED, POOLED, PARTIAL = "*!=~?+<"
+SHAKY, CONSTANT, NO_GAIN, BALANCED, UNMEASURED, POOLED, PARTIAL, OUT_OF_REACH = "*!=~?+<^"
 MARKS = {
     SHAKY: f"a group has fewer than {LEAST_ROWS} predicted positives, so the fairness figure is shaky",
     CONSTANT: "a selected model gives nearly everyone the same answer",
@@ -19,6 +19,7 @@ MARKS = {
     UNMEASURED: "the fairness metric is undefined on the validation rows, so accuracy selected",
     POOLED: "no validation domain had enough rows alone, so their pooled rows selected",
     PARTIAL: "a figure rests on fewer trials or domains than others in its column",
+    OUT_OF_REACH: "the model said beforehand that its fairness level is out of reach",
 }
 FEW_EXCEPTIONS = 0.1  # of the rows whose label is not the model's usual answer
 
@@ -92,6 +93,7 @@ def _marks_of(choice: Selected) -> list[str]:
         BALANCED: choice.by_balanced_accuracy,
         UNMEASURED: choice.unmeasured,
         POOLED: choice.pooled,
+        OUT_OF_REACH: not choice.run.header.get("outlook", {}).get("within_reach", True),
     }
     if (counts := choice.test_counts) is not None:
         predicted = counts.sum(1)

@@ -3,7 +3,7 @@
 import collections
 import math
 
-from domainbed_fair.reporting import notes
+from domainbed_fair.reporting import levels, notes
 from domainbed_fair.reporting.comparison import Comparison
 from domainbed_fair.reporting.marks import MARKS, Marks
 from domainbed_fair.reporting.results import (
@@ -65,6 +65,7 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
         sentences.append(f"Of those that clearly beat a blind guess, the fairest is {figures(fairest)}.")
     elif candidates:
         sentences.append(f"None is named the fairest, as {title} is undefined.")
+    sentences += levels.sentences(results)
     for mark, labels in objections.items():
         sentences.append(f"Not a candidate, as {MARKS[str(mark)]}: {', '.join(labels)}.")
     sentences.append(

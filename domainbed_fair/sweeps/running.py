@@ -9,6 +9,7 @@ from pathlib import Path
 
 import orjson
 
+from domainbed_fair.correction import frontier
 from domainbed_fair.deploy import exporting, models
 from domainbed_fair.generators import pictures
 from domainbed_fair.lib.errors import UserError
@@ -63,6 +64,8 @@ def _train(job: Job, inputs: list[Path]) -> None:
             results.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
             results.flush()
             log.info("%s", checkpoint_line(record))
+            for sentence in frontier.sentences(record["outlook"]) if "outlook" in record else []:
+                log.info("%s", sentence)
             if record is training.records[-1]:  # the others are from before an interruption
                 _keep_weights(training)
         os.fsync(results.fileno())

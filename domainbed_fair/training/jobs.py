@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_fair import algorithms, datasets, hparams_registry
+from domainbed_fair.adapters import scorers
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.data.splits import check_splits, source_counts
@@ -92,8 +93,8 @@ class Pairing:
         self.dataset_class = datasets.dataset_class_for(args)
         self.overrides = hparams_registry.applicable(self.algorithm, self.dataset_class, args.overrides)
         self.kind = self.dataset_class.kind(self.overrides)
-        if isinstance(scorer := self.overrides.get("scorer"), str):
-            self.overrides["scorer"] = plugins.absolute(scorer)
+        if "scorer" in self.overrides and issubclass(self.algorithm, algorithms.FEDORAPlus):
+            self.overrides["scorer"] = scorers.checked(self.overrides["scorer"], self.kind == "table")
         self.version = algorithms.version_with(self.algorithm, self.overrides, current_version_of)
         metric_specs = tuple(dict.fromkeys(map(plugins.absolute, args.metric)))
         self.metrics = own_metrics.load_metrics(metric_specs)

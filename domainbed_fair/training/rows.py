@@ -101,7 +101,10 @@ class JobRows:
         held_out = np.isin(samples.domain, args.test_envs).sum()
         if seen := held_out - sum(len(rows) for env in args.test_envs for rows in self.splits[env]):
             names = listed([repr(samples.domains[env]) for env in args.test_envs], 2)
-            yield f"{seen:,} of the {held_out:,} rows of {names} are not tested on, since their units are in the sources too"
+            yield (
+                f"{seen:,} of the {held_out:,} rows of {names} are not tested on, since their units are "
+                "in the sources too"
+            )
         for group in np.unique(samples.z[inside]):
             if self.group_numbers[group] < 0:
                 yield f"the group {samples.groups[group]!r} is too small to train on"
