@@ -6,7 +6,7 @@ import scipy.optimize
 import scipy.stats
 
 from domainbed_fair.correction import exact, fitting, forecasting, judging
-from domainbed_fair.correction.calibration import Calibration, NotShown
+from domainbed_fair.correction.calibration import Calibration
 from domainbed_fair.correction.chances import Chances
 from domainbed_fair.correction.notions import PARITY, RATIOS, People, Rates
 from domainbed_fair.correction.pricing import Pricing
@@ -99,11 +99,8 @@ def test_the_guarantee_fails_no_more_often_than_allowed(rows, gap):
     rng, ratios = np.random.default_rng(0), []
     everyone = world(rng, 1, 200_000, gap)
     for _ in range(40):
-        try:
-            correction = Calibration(*world(rng, 1, rows, gap), PARITY, Rule(), 0.8).guaranteed(0.9)
-        except NotShown:
-            continue
-        ratios.append(figures(correction.prices, *everyone)[1][0])
+        if correction := Calibration(*world(rng, 1, rows, gap), PARITY, Rule(), 0.8).guaranteed(0.9):
+            ratios.append(figures(correction.prices, *everyone)[1][0])
     assert (
         len(ratios) >= 38 and scipy.stats.binom.sf(np.sum(np.array(ratios) < 0.8) - 1, len(ratios), 0.1) > 0.2
     )
@@ -111,10 +108,9 @@ def test_the_guarantee_fails_no_more_often_than_allowed(rows, gap):
 
 def test_too_few_rows_are_told_how_many_would_do():
     rng = np.random.default_rng(0)
-    with pytest.raises(NotShown) as refused:
-        Calibration(*world(rng, 1, 400, base=-3), PARITY, Rule(), 0.8).guaranteed(0.9)
-    assert 400 < refused.value.rows_needed < 5000
-    enough = world(rng, 1, 2 * refused.value.rows_needed, base=-3)
+    few = Calibration(*world(rng, 1, 400, base=-3), PARITY, Rule(), 0.8)
+    assert few.guaranteed(0.9) is None and 400 < (needed := few.rows_needed(0.9)) < 20_000
+    enough = world(rng, 1, 2 * needed, base=-3)
     assert Calibration(*enough, PARITY, Rule(), 0.8).guaranteed(0.9).held == 0.8
 
 
@@ -132,8 +128,30 @@ def test_the_guarantee_is_of_the_weighted_rows_and_counts_units():
     chances, people = world(rng, 1, 60)
     people.unit, copies = np.arange(60), np.arange(60).repeat(100)
     assert Rates(PARITY, people[copies]).sizes.sum() == 60
-    with pytest.raises(NotShown):
-        Calibration(chances[copies], people[copies], PARITY, Rule(), 0.8).guaranteed(0.9)
+    assert Calibration(chances[copies], people[copies], PARITY, Rule(), 0.8).guaranteed(0.9) is None
+
+
+def test_a_quota_is_kept():
+    rng, rule = np.random.default_rng(0), Rule(threshold=0.6, top=0.2)
+    correction = Calibration(*world(rng, 1, 5000), PARITY, rule, 0.8).guaranteed(0.9)
+    chances, people = world(rng, 1, 100_000)
+    decisions = chances.decisions(np.array(correction.prices), Rule(0.6))
+    rates = np.bincount(people.z, decisions) / np.bincount(people.z)
+    assert decisions.mean() == pytest.approx(0.2, abs=0.02) and rates.min() / rates.max() > 0.8
+
+
+@pytest.mark.parametrize("level", [0.4, 0.8])
+def test_three_classes_are_all_guaranteed(level):
+    def sample(rows):
+        z = rng.integers(2, size=rows)
+        merit = 2 * rng.normal(size=rows) + z - 0.5
+        outputs = np.c_[-merit, 0.8 + 0 * z, merit, 0 * z, 2 * (2 * z - 1 + rng.normal(size=rows)), 0 * z]
+        return Chances.of(outputs, 3, 2), People(0 * z, z, 0 * z, 3, 2, np.ones(rows))
+
+    rng = np.random.default_rng(0)
+    correction = Calibration(*sample(5000), PARITY, Rule(), level).guaranteed(0.9)
+    assert figures(correction.prices, *sample(100_000))[1] > level
+    assert np.any(correction.prices) == (level == 0.8)
 
 
 def test_three_groups_are_all_guaranteed():

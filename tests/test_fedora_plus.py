@@ -231,6 +231,16 @@ def test_calibration_with_no_groups_claims_nothing(model_file):
     assert (
         "no guarantee" in fitted.info["outlook"]["calibration"] and not fitted.info["outlook"]["within_reach"]
     )
+    fair_already = (
+        synthetic.biased_frame(2000, seed=3)
+        .assign(x2=lambda rows: rows["x3"] ** 2)
+        .drop(columns=["group", "site"])
+    )
+    assert (
+        model.calibrate(fair_already, fairness_level=0.6)
+        .predict(fair_already)
+        .equals(model.predict(fair_already))
+    )
     assert fitted.evaluate(shifted(20_000, 1))["dp"] > model.evaluate(shifted(20_000, 1))["dp"] + 0.05
 
 
@@ -291,7 +301,7 @@ def test_adaptation_calibrates_on_the_unlabeled_rows(frame, tmp_path):
         trained(path, "FEDORAPlus", flags=f, **QUICK).records[-1] for f in ({}, {"task": "domain_adaptation"})
     )
     assert plain["env0_in_dp"] < 0.72 and adapted["env0_in_dp"] > 0.78
-    assert "4,000 rows" in adapted["outlook"]["calibration"]
+    assert "4,000 target rows" in adapted["outlook"]["calibration"]
 
 
 def test_images_of_a_new_hue_are_unfamiliar(image_table):

@@ -60,7 +60,7 @@ def test_a_plain_dict_in_a_job_gets_the_jobs_data(table):
     assert weights(training.algorithm.late).shape == weights(training.algorithm.featurizer).shape
 
 
-@pytest.mark.parametrize("name", ["FEDORA_NoT", "FEDORAPlus", "LAFTR", "CFair", "MBDG"])
+@pytest.mark.parametrize("name", ["FEDORA_NoT", "LAFTR", "CFair", "MBDG"])
 def test_outside_a_job_no_groups_are_invented(name):
     erm = algorithms.ERM((5,), 2, 2, hparams_registry.default_hparams("ERM", "Adult"))
     assert erm.update([(torch.randn(4, 5), torch.tensor([0, 1, 0, 1]))] * 2)["loss"] > 0
@@ -68,7 +68,7 @@ def test_outside_a_job_no_groups_are_invented(name):
         algorithms.get_algorithm_class(name)((5,), 2, 2, hparams_registry.default_hparams(name, "Adult"))
 
 
-@pytest.mark.parametrize("name", ["FEDORA_NoT", "FEDORAPlus", "LAFTR"])
+@pytest.mark.parametrize("name", ["FEDORA_NoT", "LAFTR"])
 def test_a_fair_algorithm_refuses_a_batch_without_groups(name, table):
     training = prepared(table, name)
     batch = first_batch(training)

@@ -111,7 +111,9 @@ def test_an_empty_cell_is_undefined_only_where_it_is_needed():
     assert {name for name, value in found.items() if value is None} == {
         "worst_group_acc",
         "eopp_diff",
+        "eopp_ratio",
         "eo_diff",
+        "eo_ratio",
         "v_acc",
     }
     assert (found["dp"], found["dp_diff"], found["auc_fair"]) == (0, 0.5, 0.5)

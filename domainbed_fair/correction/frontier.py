@@ -1,5 +1,6 @@
 """A model's corrections, from none to the strongest that is useful, and what is known of each."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -76,7 +77,8 @@ def sentences(outlook: dict[str, Any]) -> list[str]:
     else:
         said = [
             f"The level {level:g} is out of reach: at a useful accuracy, the sources vouch for {title} "
-            f"{outlook['reach']:.2f} only. This is the fairest useful model. `calibrate` can fit it "
+            f"{math.floor(100 * outlook['reach']) / 100:.2f} only. This is the fairest useful model. "
+            "`calibrate` can fit it "
             "to one domain."
         ]
     ranges = [

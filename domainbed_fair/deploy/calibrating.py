@@ -3,22 +3,27 @@
 import copy
 import dataclasses
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from domainbed_fair import algorithms
-from domainbed_fair.correction import calibration
-from domainbed_fair.correction.notions import PARITY, People
+from domainbed_fair.correction.calibration import Calibration
+from domainbed_fair.correction.frontier import Frontier
+from domainbed_fair.correction.notions import PARITY, RATIOS, People
 from domainbed_fair.data.categories import positions_among
 from domainbed_fair.deploy.prediction import Predictor, Rows
 from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import CONFIDENCE, LEAST_ROWS, DataArgs, check_shares
+from domainbed_fair.metrics import METRICS
 from domainbed_fair.readers.cells import Categories
 from domainbed_fair.readers.new_rows import NewRows
 
 log = logging.getLogger(__name__)
+
+LEAST_WITHOUT_GROUPS = 500  # rows; with fewer, their noise outweighs what they tell
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,24 +55,27 @@ def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
     people, usable, names = _people(model, new_rows, ~np.isnan(outputs[:, 0]), notion)
     chances = classifier.scorer.chances(outputs[usable], own_prices=True)
     rule = dataclasses.replace(data.rule, threshold=model.info["threshold"])
-    try:
-        frontier = calibration.calibrated(
-            classifier.frontier, chances, people[usable], rule, level, args.confidence, bool(names)
-        )
-    except calibration.NotShown as refusal:
-        sizes = zip(names, np.bincount(people.z[usable], minlength=len(names)), strict=True)
-        had = listed([f"{size:,} of {name!r}" for name, size in sizes if size])
-        if refusal.rows_needed:
+    fitting = Calibration(chances, people[usable], notion, rule, level)
+    aim, title = f"{len(fitting.people.y):,} rows of one domain", METRICS[RATIOS[notion]].title
+    if not names:
+        if usable.sum() < LEAST_WITHOUT_GROUPS:
             raise UserError(
-                f"too few rows to show the level {level:g} with {100 * args.confidence:g}% confidence "
-                "at a useful "
-                f"accuracy: about {refusal.rows_needed:,} are needed in each group, and there are {had}"
-            ) from None
-        raise UserError(
-            f"no correction reaches the level {level:g} on these rows without giving nearly everyone "
-            "the same "
-            "answer; give a lower --fairness_level"
-        ) from None
+                f"with no groups, calibrating needs {LEAST_WITHOUT_GROUPS} rows, and there are {usable.sum()}"
+            )
+        correction = fitting.guessed(classifier.frontier.at(classifier.hparams["fairness_level"]))
+        account = (
+            f"Calibrated on {aim} towards {title} {level:g}, with no guarantee, since their groups were "
+            "only guessed."
+        )
+    else:
+        sizes = dict(zip(names, np.bincount(fitting.people.z, minlength=len(names)).tolist(), strict=True))
+        correction = fitting.guaranteed(args.confidence) or _refuse(fitting, args.confidence, sizes)
+        account = (
+            f"Calibrated on {aim}: with {100 * args.confidence:g}% confidence it holds {title} {level:g} "
+            "on rows drawn like them."
+        )
+        account += "".join(_conditions(sizes, new_rows))
+    frontier = Frontier(notion, [correction], calibration=account)
 
     fitted = copy.deepcopy(classifier)
     fitted.frontier, fitted.hparams["fairness_level"] = frontier, level
@@ -77,6 +85,29 @@ def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
     }
     info |= {"frontier": frontier.to_json(), "outlook": frontier.outlook(level)}
     return dataclasses.replace(model, classifier=fitted, info=info)
+
+
+def _refuse(fitting: Calibration, confidence: float, sizes: dict[str, int]) -> NoReturn:
+    goal = f"the level {fitting.level:g} with {100 * confidence:g}% confidence at a useful accuracy"
+    if needed := fitting.rows_needed(confidence):
+        had = listed([f"{size:,} of {name!r}" for name, size in sizes.items() if size])
+        raise UserError(
+            f"too few rows to show {goal}: about {needed:,} are needed in each group, and there are {had}"
+        )
+    raise UserError(
+        f"no correction shows {goal}, and more rows like these seem unlikely to help; give a lower "
+        "--fairness_level or, "
+        "if positives are rare, train with --top or --threshold"
+    )
+
+
+def _conditions(sizes: dict[str, int], new_rows: NewRows | None) -> Iterator[str]:
+    if absent := [repr(name) for name, size in sizes.items() if name and not size]:
+        yield f" That says nothing of {listed(absent)}, of whom there were no rows."
+    if new_rows and new_rows.schema.weight and new_rows.weights() is None:
+        yield f" The rates are unweighted, as the rows have no {new_rows.schema.weight!r}."
+    if new_rows and new_rows.schema.unit and new_rows.units() is None:
+        yield f" Each row counts as one person, as they have no {new_rows.schema.unit!r}."
 
 
 def _people(
@@ -105,7 +136,9 @@ def _people(
     weights = np.ones(len(scored)) if weights is None else weights
     usable = scored & (z >= 0) & (y >= 0) & (weights > 0)
     if not usable.all():
-        log.warning("Left out %d rows that lack a group, a label, an image or a weight", (~usable).sum())
+        log.warning(
+            "Left out %d rows that lack a known group, a label, an image or a weight", (~usable).sum()
+        )
     if usable.sum() < LEAST_ROWS:
         raise UserError(
             f"there are {usable.sum()} usable rows, and calibrating takes some hundreds of each group"

@@ -180,7 +180,8 @@ def _trained_again(choice: Selected, training: Training, args: ExportArgs) -> mo
                     "the code or the hardware does; add --retrain to take the new model, with its own figures"
                 )
             log.warning("This model is not the one in the tables. Its file holds its own figures.")
-        log.info("%s", checkpoint_line(record))
+        if args.fairness_level is None:
+            log.info("%s", checkpoint_line(record))
         if args.all_domains and job.algorithm_version != run.header["algorithm_version"]:
             log.warning("%s has changed since the sweep, and today's trained this model.", run.algorithm)
         return models.Model.of(training, args.samples)

@@ -34,8 +34,8 @@ def plots(results: Results, fairness: str) -> Iterator[Plot]:
         yield Plot(
             "frontier",
             "What each fairness level gives on the held-out domains, on average, from one fit. "
-            "The numbers are the levels. Past the last, the level is out of reach and the model "
-            "stays the same.",
+            "The numbers are the levels. Where one is out of reach, a job gives its strongest useful "
+            "correction.",
             _frontier(results, rows, dialled, fairness if fairness in RECORDED else "dp"),
         )
     if results.has_counts:

@@ -37,7 +37,7 @@ def sentences(results: Results) -> list[str]:
         short = [outlook for outlook in outlooks if not outlook["within_reach"]]
         typical = (short or outlooks)[0] | {
             "reach": np.median([outlook["reach"] for outlook in short or outlooks]),
-            "domains": min(outlook["domains"] for outlook in outlooks),
+            "domains": int(np.median([outlook["domains"] for outlook in outlooks])),
         }
         for name in "accuracy", "ratio":
             ranges = [outlook[name] for outlook in outlooks if outlook[name]]
