@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/installed
 	$(BIN)/python -m domainbed_fair.scripts.sweep launch
-	$(BIN)/collect_results --input_dir results
+	$(BIN)/collect_results --input_dir results/quickstart --html results/quickstart/report.html
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from domainbed_fair.api import (
+        audit,
         calibrate,
         check_algorithm,
         check_dataset,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UserError",
+    "audit",
     "calibrate",
     "check_algorithm",
     "check_dataset",

@@ -7,7 +7,7 @@ from domainbed_fair.lib.errors import pick
 from domainbed_fair.scripts import flags
 
 COMMANDS = (
-    *("train", "sweep", "collect_results", "list_top_hparams", "export", "predict", "calibrate"),
+    *("train", "sweep", "collect_results", "list_top_hparams", "export", "predict", "calibrate", "audit"),
     *("describe", "save_images", "download", "benchmark"),
 )
 

@@ -125,7 +125,7 @@ def sweep(
 
 
 def results(
-    input_dir: str | Path, criterion: str = "fair", fairness_metric: str | None = None
+    input_dir: str | Path | Sequence[str | Path], criterion: str = "fair", fairness_metric: str | None = None
 ) -> pd.DataFrame:
     """What `collect_results --csv` writes."""
     rows = csv_rows(collect(input_dir, Criterion(criterion, fairness_metric)))
@@ -140,12 +140,8 @@ def export(
 
     refuse_unknown(flags, ExportArgs)
     test_env = None if test_env is None else str(test_env)
-    export_model(
-        ExportArgs.of(
-            flags | {"input_dir": input_dir, "algorithm": algorithm, "output": output, "test_env": test_env}
-        )
-    )
-    return load_model(output, flags.get("plugin"))
+    given = {"input_dir": input_dir, "algorithm": algorithm, "output": output, "test_env": test_env}
+    return export_model(ExportArgs.of(flags | given))()
 
 
 def load_model(path: str | Path, algorithm: str | None = None) -> "Predictor":
@@ -166,6 +162,23 @@ def calibrate(
     if output:
         calibrated.save(output)
     return calibrated
+
+
+def audit(input: pd.DataFrame | str | Path, **flags: Any) -> pd.DataFrame:
+    """Judge any model's scores or predictions. Returns what `audit --csv` writes; `html` names a page too."""
+    from domainbed_fair.auditing import findings, presenting, reading
+
+    page = flags.pop("html", None)
+    if page:
+        outputs.check(page, outputs.REPORT)
+    args = reading.AuditArgs.checked(flags)
+    decided = reading.read_decided(input, args)
+    found = findings.findings_of(decided)
+    if page:
+        name = "a table" if isinstance(input, pd.DataFrame) else Path(input).name
+        presenting.Presentation(decided, found, args).write_page(Path(page), name)
+    frame = pd.DataFrame(findings.csv_rows(found, args.fairness_level), columns=findings.CSV_COLUMNS)
+    return frame.astype(dict.fromkeys(["value", "low", "high"], float))
 
 
 def check_algorithm(algorithm: Any, hparams: dict[str, Any] | None = None) -> None:

@@ -118,7 +118,7 @@ class Splits:
         if self.weights is not None:
             sums["totals"] = self._sums(cells, (self.num_groups, classes, classes), self.weights)
         values = from_counts(sums["counts"], least_rows, totals=sums.get("totals"))
-        values |= self._from_scores(probabilities, sums["counts"].sum(-1), least_rows)
+        values |= self.from_scores(probabilities, sums["counts"].sum(-1), least_rows)
         return {name: values[name] for name in METRICS} | sums
 
     def effective_sizes(self) -> np.ndarray:
@@ -140,7 +140,7 @@ class Splits:
         return np.bincount(self.split * width + cells, weights, len(self.sizes) * width).reshape(-1, *shape)
 
     @np.errstate(invalid="ignore", divide="ignore")
-    def _from_scores(
+    def from_scores(
         self, probabilities: np.ndarray, labelled: np.ndarray, least_rows: int
     ) -> dict[str, np.ndarray]:
         """The metrics of rankings, from one sort for each class. `labelled` is split × group × label."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from domainbed_fair import datasets
 from domainbed_fair.correction import frontier
 from domainbed_fair.data.samples import environment_index
 from domainbed_fair.deploy import models
+from domainbed_fair.deploy.prediction import Predictor
 from domainbed_fair.lib import devices, outputs
 from domainbed_fair.lib.errors import UserError, listed, pick
 from domainbed_fair.lib.hashing import without_paths
@@ -28,9 +30,11 @@ from domainbed_fair.records.finding import Sweep, inputs_of, named_files, places
 from domainbed_fair.records.job_folders import LAST_MODEL, JobFolder
 from domainbed_fair.records.runs import IN, OUT, Record, Run
 from domainbed_fair.reporting import marks
+from domainbed_fair.reporting.cards import write_card
 from domainbed_fair.reporting.experiments import Experiment
-from domainbed_fair.reporting.results import find_row
+from domainbed_fair.reporting.results import AVERAGE, Results, find_row
 from domainbed_fair.reporting.summaries import checkpoint_line
+from domainbed_fair.reporting.tables import with_error
 from domainbed_fair.training.jobs import Job, plan_job
 from domainbed_fair.training.loop import Training
 from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
@@ -62,11 +66,13 @@ class ExportArgs(Arguments):
     device: str | None = None
 
 
-def export_model(args: ExportArgs) -> None:
+def export_model(args: ExportArgs) -> Callable[[], Predictor]:
+    """Write the model and its card. The result builds the model, for whoever needs it."""
     experiment, label = find_row(args.input_dir, args.dataset, args.algorithm)
     output, sweep = Path(args.output), experiment.sweep
     moved = named_files({"dataset": args.table, "algorithm": args.plugin}, {})
     outputs.check_model(output, [*moved, *inputs_of([sweep])])
+    outputs.check(outputs.card_of(output), outputs.CARD)
     choice = _choose(experiment, label, args)
     run = choice.run
     if args.fairness_level is not None:
@@ -98,7 +104,40 @@ def export_model(args: ExportArgs) -> None:
         info = _at_level(info, args.fairness_level)
     for sentence in frontier.sentences(info["outlook"]) if "outlook" in info else []:
         log.log(logging.INFO if info["outlook"]["within_reach"] else logging.WARNING, "%s", sentence)
-    models.write_model(output, info, tensors)
+
+    def build() -> Predictor:
+        return Predictor.built(
+            info,
+            tensors,
+            args.plugin or (_own_code(run, sweep) if outputs.is_graph(output) else None),
+            output,
+        )
+
+    if outputs.is_graph(output):
+        build().save(output)
+    else:
+        models.write_model(output, info, tensors)
+    write_card(output, info, _evidence(experiment, label, args))
+    return build
+
+
+def _own_code(run: Run, sweep: Sweep) -> str | None:
+    spec = run.args["algorithm"]
+    return _found(spec, sweep, "--plugin FILE.py:Class") if ".py:" in spec else spec if ":" in spec else None
+
+
+def _evidence(experiment: Experiment, label: str, args: ExportArgs) -> list[str]:
+    """What the algorithm's row showed, at the level that it was trained with."""
+    alone = dataclasses.replace(experiment, rows={label: experiment.rows[label]})
+    results = Results(alone, "training_domain", Criterion(args.criterion, args.fairness_metric))
+    if args.fairness_level is not None or results.is_empty:
+        return experiment.caveats
+    accuracy, ratio = (with_error(results, label, AVERAGE, metric) for metric in ("acc", "dp"))
+    return [
+        f"In its sweep, this algorithm had an accuracy of {accuracy}% and a DP of {ratio} on domains that it "
+        f"never saw ({results.names(results.envs)}).",
+        *experiment.caveats,
+    ]
 
 
 def _check_level(run: Run, level: float) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -80,8 +81,15 @@ class Model:
         return model
 
     def save(self, path: str | Path) -> None:
-        """Write the model's file."""
-        write_model(Path(path), self.info, self.tensors)
+        """Write the model's file: ONNX if its name ends in `.onnx`, and otherwise safetensors."""
+        if not outputs.is_graph(path):
+            return write_model(Path(path), self.info, self.tensors)
+        outputs.check_model(path)
+        if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime", "onnxscript"])):
+            raise UserError("ONNX needs an extra: pip install 'domainbed_fair[onnx]'")
+        from domainbed_fair.deploy.onnx_files.writing import serialized
+
+        return write_atomically(Path(path), serialized(self))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -93,12 +101,21 @@ class Model:
     @classmethod
     def load(cls, path: str | Path, algorithm: str | None = None) -> Self:
         """`algorithm` names the user's code, for a model that cannot be built without it."""
+        if outputs.is_graph(path):
+            raise UserError(f"{path} is for an ONNX runtime; export the model as .safetensors to use it here")
         try:
             with safetensors.safe_open(path, "pt") as file:
                 info = orjson.loads((file.metadata() or {})[_KEY])
             tensors = safetensors.torch.load_file(path)
         except (OSError, KeyError, orjson.JSONDecodeError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} is not a model that `export` wrote: {error}") from error
+        return cls.built(info, tensors, algorithm, path)
+
+    @classmethod
+    def built(
+        cls, info: dict[str, Any], tensors: Mapping[str, Tensor], algorithm: str | None, path: str | Path
+    ) -> Self:
+        """From what the file at `path` holds, or will hold."""
         if info["format"] > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer domainbed_fair; upgrade to read it")
         hparams, architecture = info["hparams"], info["architecture"]

@@ -22,7 +22,7 @@ from domainbed_fair.lib.hashing import digest, file_digest
 
 MAKER = "domainbed_fair"
 OTHER_FORMATS = re.compile(
-    r"\.(onnx|ort|pth?|pt2|ckpt|torchscript|pkl|pickle|joblib|skops|h5|hdf5|keras|pb|tflite|mlmodel|pmml|gguf"
+    r"\.(ort|pth?|pt2|ckpt|torchscript|pkl|pickle|joblib|skops|h5|hdf5|keras|pb|tflite|mlmodel|pmml|gguf"
     r"|ubj|np[yz]|json|xml|ya?ml|txt|[ct]sv|parquet|xlsx|html|py|zip|tar|gz|xz)",
     re.IGNORECASE,
 )
@@ -79,10 +79,14 @@ def check(path: str | Path, kind: Kind, inputs: Iterable[str | Path] = ()) -> No
     check_folder(path.resolve().parent)
 
 
+def is_graph(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
 def check_model(path: str | Path, inputs: Iterable[str | Path] = ()) -> None:
-    check(path, MODEL, inputs)
+    check(path, GRAPH if is_graph(path) else MODEL, inputs)
     if OTHER_FORMATS.fullmatch(suffix := Path(path).suffix):
-        raise UserError(f"a model is written as safetensors, not as {suffix}; name it .safetensors")
+        raise UserError(f"a model is not written as {suffix}; name it .safetensors or .onnx")
 
 
 def check_folder(folder: Path) -> None:
@@ -152,21 +156,30 @@ def is_as_written(path: Path) -> bool:
     return _receipt(path).exists() and not _is_edited(path)
 
 
-def sealed(page: str) -> str:
-    """A report with its own checksum, by which an edit shows."""
-    return f"{page}\n<!-- {MAKER} {digest(page)} -->\n"
+def audit(columns: Iterable[str]) -> Kind:
+    return csv_kind("audit", lambda header, _: header == list(columns))
+
+
+def sealed(text: str, opening: str = "<!--", closing: str = " -->") -> str:
+    """The text with its own checksum in a last comment, by which an edit shows."""
+    return f"{text}\n\n{opening} {MAKER} {digest(text)}{closing}\n"
+
+
+def _is_sealed(path: Path, start: str, *comment: str) -> bool:
+    text = path.read_text(encoding="utf-8")
+    return text.startswith(start) and sealed(text.rpartition("\n\n")[0], *comment) == text
 
 
 def _is_report(path: Path) -> bool:
     """Those of the first release have no checksum, and name no generator."""
-    text = path.read_text(encoding="utf-8")
-    if f'<meta name="generator" content="{MAKER}">' in text:
-        return sealed(text.rpartition("\n<!-- ")[0]) == text
-    return bool(
-        re.match(
-            r"\s*<!doctype html>.{0,600}<title>Fairness and accuracy on unseen domains<", text, re.DOTALL
-        )
-    )
+    first_release = rb"\s*<!doctype html>.{0,600}<title>Fairness and accuracy on unseen domains<"
+    if b'name="generator"' not in head(path):
+        return bool(re.match(first_release, head(path), re.DOTALL))
+    return _is_sealed(path, "<!doctype html>")
+
+
+def card_of(model: Path) -> Path:
+    return model.with_name(f"{model.name}.md")
 
 
 def _receipt(path: Path) -> Path:
@@ -216,3 +229,7 @@ SAMPLE_PICTURES = Kind("sample pictures", _is_sample_grid)
 MODEL = Kind("model", model_info)
 FIGURE = Kind("figure", _is_figure)
 REPORT = Kind("report", _is_report)
+CARD = Kind("model card", lambda path: _is_sealed(path, "## Model card"))
+LATEX_TABLE = Kind("table", lambda path: _is_sealed(path, "%", "%", ""))
+# Its second field, after the version, is the producer's name.
+GRAPH = starting_with("model", rb"\x08.\x12." + MAKER.encode())

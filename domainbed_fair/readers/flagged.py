@@ -25,7 +25,55 @@ from domainbed_fair.readers.table import Table
 MOST_CLASSES, MOST_GROUPS, MOST_DOMAINS = 100, 100, 1000
 
 
-class FlaggedTable:
+class RoleTable:
+    """A table whose columns have the types and the missing-value codes that the flags give."""
+
+    def __init__(self, table: Table, args: DataArgs) -> None:
+        self.table, self.args = table, args
+        self._declare_columns()
+
+    def read(self, roles: Sequence[Role], named_by: np.ndarray | slice = ALL_ROWS) -> Categories:
+        return intersections([role.read(self.table[role.column], named_by) for role in roles])
+
+    def every_row(self) -> Evidence:
+        return Evidence(self.table.columns, np.arange(len(self.table)), np.zeros(len(self.table), np.int32))
+
+    def fitted(self, role: Role, decimal: str) -> Role:
+        """With the values, or the number format, that all the rows have."""
+        cells = self.table[role.column]
+        role = dataclasses.replace(role, missing=self.missing[role.column], na_is_a_name=cells.na_is_a_name)
+        return self.every_row().role(role, decimal) if role.compares else role.among(cells)
+
+    def settle_na(self, role: Role) -> None:
+        """NA may name a region or a people. Where a group's worth of rows would be lost to it, ask."""
+        cells = self.table[role.column]
+        if role.compares or cells.na_is_a_name:
+            return
+        if cells.declared or "na" in ",".join(role.values).casefold().split(","):
+            self.table.columns[role.column] = dataclasses.replace(cells, na_is_a_name=True)
+            return
+        texts, positions = cells.spellings
+        is_na = np.array([text.strip().casefold() == "na" for text in texts.to_pylist()])
+        if (rows := is_na[positions].sum()) >= LEAST_ROWS:
+            raise UserError(
+                f"{rows:,} rows have 'NA' in column {role.column!r}. If that is a name, give --categorical "
+                f"'{role.column}'; if it means missing, give --na_values '{role.column}=NA'"
+            )
+
+    def _declare_columns(self) -> None:
+        table = self.table
+        self.numeric = set(map(table.find, self.args.numeric))
+        self.categorical = set(map(table.find, self.args.categorical))
+        if both := self.numeric & self.categorical:
+            raise UserError(f"{min(both)!r} is named by both --numeric and --categorical")
+        self.missing = table.missing_codes(self.args.na_values)
+        for name, cells in table.columns.items():
+            if name in self.categorical:
+                cells = dataclasses.replace(cells, declared=True, na_is_a_name=True)
+            table.columns[name] = cells.without(self.missing[name])
+
+
+class FlaggedTable(RoleTable):
     """It takes `table` over, and leaves in it the rows that have a label, a group and a domain."""
 
     label: Role
@@ -33,9 +81,8 @@ class FlaggedTable:
     homes: list[Role]  # their intersections are the domains
 
     def __init__(self, table: Table, args: DataArgs, domain_order: Sequence[str] = ()) -> None:
-        self.table, self.args = table, args
+        super().__init__(table, args)
         self.caveats: list[str] = []
-        self._declare_columns()
         self._take_roles()
         self._drop_unusable_rows(all_domains_named=bool(domain_order))
         self.label = with_positive_last(self.label, table[self.label.column])
@@ -50,9 +97,6 @@ class FlaggedTable:
         self.in_order = bool(in_time) or are_in_order_of_time(self.domains.names)
         self.units = units_of(table[self.unit], self.unit) if self.unit else None
         self._refuse_groups_of_one_domain()
-
-    def read(self, roles: Sequence[Role], named_by: np.ndarray | slice = ALL_ROWS) -> Categories:
-        return intersections([role.read(self.table[role.column], named_by) for role in roles])
 
     def evidence(self, rows: np.ndarray) -> Evidence:
         return Evidence(self.table.columns, rows, self.domains.codes)
@@ -75,18 +119,6 @@ class FlaggedTable:
         ranking = np.argsort(places, kind="stable")
         self.domains = self.domains.recoded(np.argsort(ranking), [names[code] for code in ranking])
 
-    def _declare_columns(self) -> None:
-        table = self.table
-        self.numeric = set(map(table.find, self.args.numeric))
-        self.categorical = set(map(table.find, self.args.categorical))
-        if both := self.numeric & self.categorical:
-            raise UserError(f"{min(both)!r} is named by both --numeric and --categorical")
-        self.missing = table.missing_codes(self.args.na_values)
-        for name, cells in table.columns.items():
-            if name in self.categorical:
-                cells = dataclasses.replace(cells, declared=True, na_is_a_name=True)
-            table.columns[name] = cells.without(self.missing[name])
-
     def _take_roles(self) -> None:
         table, args = self.table, self.args
         self.label = Role.parse(args.label or "", table)
@@ -105,34 +137,12 @@ class FlaggedTable:
         # In the order of their names, so that rearranging a file changes no result.
         self.candidates = [] if self.image else sorted(table.columns.keys() - with_roles, key=str.casefold)
         for role in *self.sensitive, *self.homes:
-            self._settle_na(role)
-        every_row = Evidence(table.columns, np.arange(len(table)), np.zeros(len(table), np.int32))
-
-        def fitted(role: Role) -> Role:
-            cells = table[role.column]
-            role = dataclasses.replace(
-                role, missing=self.missing[role.column], na_is_a_name=cells.na_is_a_name
-            )
-            return every_row.role(role, self.numbers(every_row)[1]) if role.compares else role.among(cells)
-
-        self.label = fitted(self.label)
-        self.sensitive, self.homes = list(map(fitted, self.sensitive)), list(map(fitted, self.homes))
-
-    def _settle_na(self, role: Role) -> None:
-        """NA may name a region or a people. Where a group's worth of rows would be lost to it, ask."""
-        cells = self.table[role.column]
-        if role.compares or cells.na_is_a_name:
-            return
-        if cells.declared or "na" in ",".join(role.values).casefold().split(","):
-            self.table.columns[role.column] = dataclasses.replace(cells, na_is_a_name=True)
-            return
-        texts, positions = cells.spellings
-        is_na = np.array([text.strip().casefold() == "na" for text in texts.to_pylist()])
-        if (rows := is_na[positions].sum()) >= LEAST_ROWS:
-            raise UserError(
-                f"{rows:,} rows have 'NA' in column {role.column!r}. If that is a name, give --categorical "
-                f"'{role.column}'; if it means missing, give --na_values '{role.column}=NA'"
-            )
+            self.settle_na(role)
+        compares = any(role.compares for role in (self.label, *self.sensitive, *self.homes))
+        mark = self.numbers(self.every_row())[1] if compares else "."
+        self.label = self.fitted(self.label, mark)
+        self.sensitive = [self.fitted(role, mark) for role in self.sensitive]
+        self.homes = [self.fitted(role, mark) for role in self.homes]
 
     def _drop_unusable_rows(self, all_domains_named: bool) -> None:
         classes, groups, domains = self.read([self.label]), self.read(self.sensitive), self.read(self.homes)
@@ -147,7 +157,7 @@ class FlaggedTable:
             if weightless := np.count_nonzero(weights == 0):
                 self.caveats.append(f"dropped {weightless:,} rows of weight 0")
             kept[kept] = weights > 0
-        _require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
+        require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
         sizes = domains.counts(kept)
         too_small = (sizes > 0) & (sizes < LEAST_ROWS)
         if too_small.sum() > FEW_DOMAINS and (sizes >= LEAST_ROWS).sum() < 2:
@@ -163,8 +173,8 @@ class FlaggedTable:
                 f"{LEAST_ROWS} rows is too small to measure"
             )
             kept &= ~too_small[domains.codes]
-        _require_count([self.label], classes.counts(kept), "classes", MOST_CLASSES)
-        _require_count(self.sensitive, groups.counts(kept), "groups", MOST_GROUPS)
+        require_count([self.label], classes.counts(kept), "classes", MOST_CLASSES)
+        require_count(self.sensitive, groups.counts(kept), "groups", MOST_GROUPS)
         if not kept.all():
             self.table.keep_rows(kept)
             self.label = self._among_kept_rows(self.label)
@@ -191,6 +201,10 @@ class FlaggedTable:
                     )
 
 
-def _require_count(roles: Sequence[Role], sizes: np.ndarray, what: str, most: int) -> None:
-    if not 2 <= (count := np.count_nonzero(sizes)) <= most:
-        raise UserError(f"{' '.join(map(str, roles))!r} gives {count:,} {what}; there must be 2 to {most}")
+def require_count(
+    roles: Sequence[Role | str], sizes: np.ndarray, what: str, most: int, least: int = 2
+) -> None:
+    if not least <= (count := np.count_nonzero(sizes)) <= most:
+        raise UserError(
+            f"{' '.join(map(str, roles))!r} gives {count:,} {what}; there must be {least} to {most}"
+        )

@@ -110,7 +110,7 @@ def values_of(cells: Cells, rows: np.ndarray | slice = ALL_ROWS) -> Categories:
     return found.recoded(truths, (names[False], names[True]))
 
 
-def with_positive_last(role: Role, cells: Cells) -> Role:
+def with_positive_last(role: Role, cells: Cells, flag: str = "label") -> Role:
     """Two classes need a positive one. If the values do not plainly say which, the user is asked."""
     if role.operator or len(role.known) != 2 or are_yes_and_no(role.known):
         return role
@@ -120,7 +120,7 @@ def with_positive_last(role: Role, cells: Cells) -> Role:
         return dataclasses.replace(role, operator="=", values=(role.known[places.argmax()],))
     if keys in [("-1", "1"), ("negative", "positive"), ("neg", "pos")]:
         return role
-    first, second = (f"--label '{role.column}={value}'" for value in role.known)
+    first, second = (f"--{flag} '{role.column}={value}'" for value in role.known)
     raise UserError(f"say which class of {role.column!r} is the positive one: give {first} or {second}")
 
 

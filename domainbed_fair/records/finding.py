@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Sweep:
     left_out: list[str]  # each job that is not among the runs, and why
     plan: Plan
     place: Path = Path()  # the folder, or the pack, that it was read from
+    joined: list["Sweep"] = field(default_factory=list)  # those that some of its runs came from
 
     @property
     def folder(self) -> Path:
@@ -52,6 +53,28 @@ def find_sweeps(input_dir: str | Path) -> list[Sweep]:
     return sweeps
 
 
+def find_together(input_dirs: Sequence[str | Path], setting: Callable[[Run], Hashable]) -> list[Sweep]:
+    """A later folder's runs take in the earlier folders' runs of the same setting, from one sweep each."""
+    sweeps: list[Sweep] = []
+    for input_dir in dict.fromkeys(
+        Path(each).resolve() if len(input_dirs) > 1 else each for each in input_dirs
+    ):
+        later = find_sweeps(input_dir)
+        for sweep in later:
+            for wanted in {setting(run) for run in sweep.runs}:
+                alike = [(other, [run for run in other.runs if setting(run) == wanted]) for other in sweeps]
+                other, runs = max(alike, key=lambda found: len(found[1]), default=(sweep, []))
+                if runs:
+                    own = {shared_id(run.id) for run in sweep.runs}
+                    sweep.runs += [run for run in runs if shared_id(run.id) not in own]
+                    other.runs = [run for run in other.runs if setting(run) != wanted]
+                    sweep.plan.versions = other.plan.versions | sweep.plan.versions
+                    sweep.name += "" if sweep.name.endswith(f" + {other.name}") else f" + {other.name}"
+                    sweep.joined.append(other)
+        sweeps = [sweep for sweep in sweeps if sweep.runs or sweep.left_out] + later
+    return sweeps
+
+
 def read_sweep(folder: Path, name: str) -> Sweep:
     packed_plan, runs = read_pack(folder / PACK) if (folder / PACK).exists() else (Plan(), [])
     plan = Plan.read(folder) if PLAN_KIND.wrote(folder / PLAN) else packed_plan
@@ -62,6 +85,7 @@ def read_sweep(folder: Path, name: str) -> Sweep:
 def inputs_of(sweeps: Iterable[Sweep]) -> Iterator[Path]:
     """Every file that the sweeps rest on. A pack knows its table and plug-ins only by name."""
     for sweep in sweeps:
+        yield from inputs_of(sweep.joined)
         yield from (sweep.place, sweep.folder / PACK, sweep.folder / PLAN)
         settings = {str([run.args.get(name) for name in NAMING_ARGS]): run for run in sweep.runs}
         for file in {file for run in settings.values() for file in named_files(run.args, run.overrides)}:

@@ -28,9 +28,9 @@ class Difference(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, results: Results, baseline: str) -> None:
+    def __init__(self, results: Results, baseline: str, marks: Marks | None = None) -> None:
         self.results, self.baseline = results, baseline
-        self.marks = Marks(results)
+        self.marks = marks or Marks(results)
 
     def difference(self, label: str, metric: str) -> Difference:
         """Of the average over the held-out domains where both figures are defined."""

@@ -50,6 +50,8 @@ class Experiment:
     def setting(self) -> str:
         """All that a reader must know to compare its figures with others."""
         header, parts = self.example.header, []
+        if header.get("format") == 1:
+            parts.append("run by the first release")
         if self.task == "domain_adaptation":
             parts.append("domain adaptation: unlabeled rows of the test domain were available")
         if folds := self.example.args.get("folds"):
@@ -76,7 +78,7 @@ class Experiment:
             "Domains by": known.get("domain"),
             "Weights": known.get("weight"),
             "Units": known.get("unit"),
-            "Inputs": self._merged("inputs"),
+            "Inputs": self.inputs,
         }
         parts = [f"{role}: {_listed(names)}." for role, names in named.items() if names]
         return [" ".join(parts)] if parts else []
@@ -88,6 +90,10 @@ class Experiment:
         if more := len(found[MOST_CAVEATS:]):
             return [*found[:MOST_CAVEATS], f"The jobs' logs have {more:,} more caveats."]
         return found
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return self._merged("inputs")
 
     @cached_property
     def own_metrics(self) -> list[str]:
@@ -108,7 +114,7 @@ def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[R
 def experiments_of(sweep: Sweep) -> list[Experiment]:
     experiments = []
     for dataset, runs in sorted(group_by(_latest_measurements(sweep), lambda run: run.dataset).items()):
-        groups = list(group_by(runs, lambda run: str(_setting(run))).values())
+        groups = list(group_by(runs, setting_key).values())
         for group, distinction in zip(
             groups, _distinctions([_setting(group[0]) for group in groups]), strict=True
         ):
@@ -134,6 +140,11 @@ def _latest_measurements(sweep: Sweep) -> list[Run]:
 
 def _metric_version(run: Run, name: str) -> str | None:
     return run.header.get("own_metric_versions", {}).get(name)
+
+
+def setting_key(run: Run) -> tuple[str, str]:
+    """Runs with the same may share a table."""
+    return run.dataset, str(_setting(run))
 
 
 def _setting(run: Run) -> dict[str, Any]:

@@ -12,12 +12,14 @@ from domainbed_fair.correction.judging import RECORDED
 from domainbed_fair.metrics import mean_where_defined
 from domainbed_fair.records.runs import METRIC_INDEX, OUT
 from domainbed_fair.reporting import levels, tradeoff
+from domainbed_fair.reporting.across import RANKED, Across
 from domainbed_fair.reporting.plotting import BLUE, GREY, LINE_STYLES, ORANGE, axis_label, make_panels
 from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, title_of
 
 NAMES = ("frontier", "tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training")
 LEVELS_APART, NAMES_APART = 5, 0.08  # in hundredths, and as a share of the curve's span
 MOST_NAMED = 8  # more rows go by their numbers in the next figure
+RANKS = "critical-difference"
 ABLATIONS = ("FEDORA_NoEa", "FEDORA_NoT", "FEDORA_NoFair", "FEDORA")
 
 
@@ -74,6 +76,32 @@ def plots(results: Results, fairness: str) -> Iterator[Plot]:
             "The vertical line is the selected checkpoint.",
             _training_curves(results, stepping, fairness if results.has_counts else None),
         )
+
+
+def critical_difference(compared: Across) -> Iterator[Plot]:
+    labels, difference = np.array(compared.labels), compared.critical_difference
+    figure, panels = make_panels(len(RANKED), len(RANKED), (4.2, 0.24 * len(labels) + 1.2))
+    for axes, (metric, title) in zip(panels, RANKED.items(), strict=True):
+        order = np.argsort(ranks := compared.mean_ranks(metric), kind="stable")
+        ranks, places = ranks[order], np.arange(len(labels))
+        axes.axvspan(ranks[0], ranks[0] + difference, color=BLUE, alpha=0.12, linewidth=0)
+        axes.hlines(places, ranks - difference / 2, ranks + difference / 2, color=GREY, linewidth=1)
+        axes.plot(ranks, places, "o", color=BLUE)
+        axes.set(
+            yticks=places,
+            yticklabels=labels[order],
+            ylim=(len(labels) - 0.5, -0.5),
+            xlim=(0.5, len(labels) + 0.5),
+        )
+        axes.set_xlabel(f"mean rank by {title}")
+    yield Plot(
+        RANKS,
+        f"Critical-difference diagram. Each bar is {difference:.1f} ranks long. Two algorithms differ "
+        "at the 5% "
+        "level, by Nemenyi's test, if their bars do not overlap. Those in the shade do not differ "
+        "from the best.",
+        figure,
+    )
 
 
 def _frontier(results: Results, rows: Sequence[str], dialled: Sequence[str], fairness: str) -> Figure:

@@ -4,26 +4,24 @@ import base64
 import csv
 import io
 import math
-import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import matplotlib
 import numpy as np
 
 from domainbed_fair.lib import outputs
 from domainbed_fair.lib.files import names_only, write_atomically
 from domainbed_fair.lib.job_args import LEAST_ROWS
-from domainbed_fair.metrics import FAIRNESS_METRICS
-from domainbed_fair.records.finding import Sweep
-from domainbed_fair.reporting import document, figures, plotting, tables, verdict
-from domainbed_fair.reporting.results import Results
+from domainbed_fair.metrics import FAIRNESS_METRICS, mean_where_defined
+from domainbed_fair.reporting import document, figures, pages, plotting, tables, verdict
+from domainbed_fair.reporting.across import across
+from domainbed_fair.reporting.advice import Advice
+from domainbed_fair.reporting.kit import file_name
+from domainbed_fair.reporting.results import Collected, Results
 from domainbed_fair.reporting.tables import Cell, Grid
-
-Collected = Sequence[tuple[Sweep, list[Results]]]
 
 SUFFIXES = {"pdf": "Creator", "png": "Software"}  # and where each names its maker
 
@@ -36,6 +34,11 @@ def figure_paths(path: Path, collected: Collected) -> Iterator[Path]:
     """Every file that the report at `path` may write beside itself."""
     for _, _, stem in _experiments(path, collected):
         yield from (_figure_path(stem, name, suffix) for name in figures.NAMES for suffix in SUFFIXES)
+    for number, _ in enumerate(across(document.main_results(collected)), 1):
+        yield from (
+            _figure_path(figure_folder(path) / f"across{number}", figures.RANKS, suffix)
+            for suffix in SUFFIXES
+        )
 
 
 def write_report(
@@ -48,20 +51,26 @@ def write_report(
     unfinished = [(sweep.name, document.unfinished(sweep)) for sweep, _ in collected if sweep.left_out]
     for _, grid in unfinished:  # why a job failed may quote a row or a path
         grid.notes = ["".join(note.partition(": failed")[:2]) for note in grid.notes]
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    page = environment.get_template("report.html").render(sections=sections, unfinished=unfinished)
-    write_atomically(path, outputs.sealed(page.replace("\r", "")))
+    compared = [
+        (
+            found.grid(),
+            _pictures(figures.critical_difference(found), figure_folder(path) / f"across{number}")[0],
+        )
+        for number, found in enumerate(across(document.main_results(collected)), 1)
+    ]
+    title = "Fairness and accuracy on unseen domains"
+    pages.write(path, "report.html", title=title, sections=sections, unfinished=unfinished, across=compared)
 
 
 def _experiments(path: Path, collected: Collected) -> Iterator[tuple[Results, list[Results], Path]]:
     """Each one's results under the default rule and under the others, and how its figures' names start."""
     found = [results for _, all_results in collected for results in all_results]
-    mains = [results for results in found if results.rule == "training_domain" and not results.is_empty]
+    mains = [results for results in document.main_results(collected) if not results.is_empty]
     for number, main in enumerate(mains, 1):
         others = [
             results for results in found if results.experiment is main.experiment and results is not main
         ]
-        name = re.sub(r"\W+", "-", f"{number} {main.experiment.name}").strip("-")[:80]
+        name = file_name(f"{number} {main.experiment.name}")
         yield main, others, figure_folder(path) / name
 
 
@@ -74,17 +83,16 @@ def _section(
 ) -> dict[str, Any]:
     fairness = next((metric for metric in shown if metric in FAIRNESS_METRICS), "dp")
     baseline = tables.baseline_of(main, baseline)
-    with (
-        matplotlib.rc_context(plotting.STYLE),
-        warnings.catch_warnings(action="ignore"),
-    ):  # glyphs that a font lacks
-        plots = [
-            {"caption": plot.caption, "png": _saved(plot, stem)} for plot in figures.plots(main, fairness)
-        ]
+    advice, plots = Advice(main), _pictures(figures.plots(main, fairness), stem)
+    best = advice.best if main.has_counts else None
     return {
         "title": main.experiment.name,
         "sweep": main.experiment.sweep.name,
-        "summary": verdict.summary(main, fairness, baseline),
+        "summary": verdict.first_screen(main, advice),
+        "recommended": best,
+        "strip": best and pages.Strip(main.level, advice.spans(best)),
+        "rates": best and _rates_of(main, best),
+        "leaders": verdict.summary(main, fairness, baseline),
         "table": tables.results_grid(main, shown),
         "comparison": baseline and tables.comparison_grid(main, shown, baseline),
         "legend": tables.legend(shown, main.has_counts),
@@ -98,6 +106,12 @@ def _section(
     }
 
 
+def _pictures(plots: Iterable[figures.Plot], stem: Path) -> list[dict[str, str]]:
+    # The warnings are of glyphs that a font lacks.
+    with matplotlib.rc_context(plotting.STYLE), warnings.catch_warnings(action="ignore"):
+        return [{"caption": plot.caption, "png": _saved(plot, stem)} for plot in plots]
+
+
 def _saved(plot: figures.Plot, stem: Path) -> str:
     """Save both files, and return the PNG as base64."""
     for suffix, maker in SUFFIXES.items():
@@ -105,6 +119,33 @@ def _saved(plot: figures.Plot, stem: Path) -> str:
         plot.figure.savefig(content, format=suffix, dpi=130, metadata={maker: outputs.MAKER})
         write_atomically(_figure_path(stem, plot.name, suffix), content.getvalue())
     return base64.b64encode(content.getvalue()).decode()
+
+
+def _rates_of(results: Results, label: str) -> Grid:
+    """Each rate of each group, averaged over the held-out domains that have enough of its rows."""
+    header = results.experiment.example.header
+    choices = results.selected(label)
+    counts, totals = (
+        np.array([getattr(choice, name) for choice in choices]) for name in ("test_counts", "test_totals")
+    )
+    rows, labels = counts.sum(3), totals.sum(3)
+    shares = {"accuracy": (totals.trace(0, 2, 3), labels.sum(2), rows.sum(2))}
+    if len(header["classes"]) == 2:
+        shares = {
+            "decided positive": (totals[..., 1].sum(2), labels.sum(2), rows.sum(2)),
+            "labelled positive": (labels[..., 1], labels.sum(2), rows.sum(2)),
+            "true-positive rate": (totals[..., 1, 1], labels[..., 1], rows[..., 1]),
+            "false-positive rate": (totals[..., 0, 1], labels[..., 0], rows[..., 0]),
+        } | shares
+    means = [
+        mean_where_defined(part / np.where(size >= LEAST_ROWS, whole, np.nan))
+        for part, whole, size in shares.values()
+    ]
+    grid = Grid(f"{label}: rates by group", ["Group", *shares])
+    for name, *rates in zip(header["groups"], *means, strict=True):
+        grid.rows.append([Cell.of(name), *(Cell.of(tables.formatted(rate, "acc")) for rate in rates)])
+    grid.notes = ["In percent, averaged over the held-out domains and the trials."]
+    return grid
 
 
 def _groups(results: Results, env: int) -> Grid:

@@ -8,7 +8,6 @@ import numpy as np
 from domainbed_fair.lib.files import without_folders
 from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.records.runs import IN, OUT, least_in_cell
-from domainbed_fair.reporting import levels
 from domainbed_fair.reporting.results import Results, title_of
 
 ERROR_RATES = ("eopp_diff", "eopp_ratio", "eo_diff", "eo_ratio", "v_acc", "worst_group_acc")
@@ -37,7 +36,6 @@ def on_the_rows(results: Results) -> list[str]:
         choices = results.selected(label)
         if failed := [choice for choice in choices if choice.run.header.get("first_stage_failed")]:
             notes.append(f"{label}: T missed a quality check in {len(failed)} of {len(choices)} runs.")
-    notes += levels.sentences(results) if results.rule == "training_domain" else []
     for skip in experiment.sweep.plan.skipped:
         if skip["dataset"] == experiment.example.dataset and skip["algorithm"] not in results.cells:
             notes.append(f"{skip['algorithm']} was skipped: it {without_folders(skip['reason'])}.")

@@ -1,14 +1,19 @@
 """Headings, tables and notes as terminal text, Markdown or LaTeX."""
 
+import shutil
+import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+from tabulate import tabulate
 
 from domainbed_fair.lib import escaping
 from domainbed_fair.reporting.tables import Cell, Grid
 
-WIDTH = 120
-LONGEST_LABEL = 44
+WIDTH, NARROWEST, LATEX_WIDTH = 120, 50, 150  # the first is that of a pipe
+LONGEST_LABEL, LONGEST_ENTRY = 0.37, 0.53  # as shares of the width; a longer one goes on in the next line
+GAP = 2
 
 
 @dataclass(frozen=True)
@@ -19,18 +24,37 @@ class Heading:
 Block = Heading | Grid
 
 
-def text(blocks: Iterable[Block]) -> str:
-    parts = []
+class Command(str):
+    """A note that is to be copied, so it is never wrapped."""
+
+
+def text(blocks: Iterable[Block], width: int | None = None) -> str:
+    """Plain, so that it reads the same in a pipe. A table wider than the terminal is cut into blocks."""
+    parts, width = [], width or terminal_width()
     for block in blocks:
         if isinstance(block, Heading):
-            parts.append(f"\n{_wrapped(f'======== {block.text} ========')}")
+            parts.append(f"\n{_wrapped(f'======== {block.text} ========', width)}")
             continue
-        lines = [_wrapped(block.title)]
         plain = [[escaping.terminal(entry) for entry in row] for row in _entries(block, str, ("{}", "{}"))]
-        for columns in _column_blocks(block, WIDTH):
-            lines += [*_aligned([[row[column] for column in columns] for row in plain]), ""]
-        parts.append("\n".join([*(lines[:-1] if block.header else lines), *map(_wrapped, block.notes)]))
+        tables = (
+            _aligned([[row[at] for at in columns] for row in plain], width)
+            for columns in _column_blocks(block, width)
+        )
+        lines = [
+            _wrapped(block.title, width),
+            "\n\n".join(tables),
+            *(_wrapped(note, width) for note in block.notes),
+        ]
+        parts.append("\n".join(filter(None, lines)))
     return "\n\n".join(parts).lstrip("\n")
+
+
+def terminal_width() -> int:
+    return max(shutil.get_terminal_size((WIDTH, 24)).columns, NARROWEST)
+
+
+def width_of(grid: Grid) -> int:
+    return sum(_widths(grid, WIDTH)) - GAP
 
 
 def markdown(blocks: Iterable[Block]) -> str:
@@ -63,18 +87,23 @@ def latex(blocks: Iterable[Block]) -> str:
             lines.append(rf"\section*{{{escaping.latex(block.text)}}}")
             continue
         lines.append(rf"\subsection*{{{escaping.latex(block.title)}}}")
-        entries = _entries(block, escaping.latex, (r"\textbf{{{}}}", r"\underline{{{}}}"))
-        for columns in _column_blocks(block, 150):
-            header, *rows = (" & ".join(row[column] for column in columns) + r" \\" for row in entries)
-            lines += [
-                rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
-                r"\toprule",
-                header,
-                r"\midrule",
-            ]
-            lines += [*rows, r"\bottomrule", r"\end{tabular}\par\medskip"]
+        lines += [rf"{table}\par\medskip" for table in _tabulars(block, LATEX_WIDTH)]
         lines += [rf"{escaping.latex(note)}\par" for note in block.notes]
     return "\n".join([*lines, r"\end{document}"])
+
+
+def latex_table(grid: Grid) -> str:
+    """One `tabular` for `\\input`, with its title and notes as comments. It needs the booktabs package."""
+    comments = (f"% {escaping.latex(' '.join(line.split()))}" for line in (grid.title, *grid.notes))
+    return "\n".join([*comments, *_tabulars(grid, sys.maxsize)])
+
+
+def _tabulars(grid: Grid, width: int) -> Iterator[str]:
+    entries = _entries(grid, escaping.latex, (r"\textbf{{{}}}", r"\underline{{{}}}"))
+    for columns in _column_blocks(grid, width):
+        header, *rows = (" & ".join(row[column] for column in columns) + r" \\" for row in entries)
+        start = rf"\begin{{tabular}}{{{'l' * len(columns)}}}"
+        yield "\n".join([start, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
 
 
 def _entries(grid: Grid, escape: Callable[[str], str], styles: tuple[str, str]) -> list[list[str]]:
@@ -89,12 +118,9 @@ def _entries(grid: Grid, escape: Callable[[str], str], styles: tuple[str, str]) 
 
 def _column_blocks(grid: Grid, width: int) -> list[list[int]]:
     """The columns, cut evenly into blocks that fit the width. Each block starts with the labels."""
-    widths = [
-        min(max(map(len, column)), LONGEST_LABEL + 20) + 2
-        for column in zip(*_entries(grid, str, ("{}", "{}")), strict=True)
-    ]
+    widths = _widths(grid, width)
     labels, others = list(range(grid.label_columns)), range(grid.label_columns, len(widths))
-    room = width + 2 - sum(min(size, LONGEST_LABEL + 2) for size in widths[: grid.label_columns])
+    room = width + GAP - sum(widths[: grid.label_columns])
     for per_block in range(len(others), 0, -1):
         blocks = [list(others[start : start + per_block]) for start in range(0, len(others), per_block)]
         if per_block == 1 or all(sum(widths[column] for column in block) <= room for block in blocks):
@@ -105,23 +131,31 @@ def _column_blocks(grid: Grid, width: int) -> list[list[int]]:
     return []
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """A long entry continues on the next line."""
-    limits = [LONGEST_LABEL, *[LONGEST_LABEL + 20] * (len(rows[0]) - 1)]
+def _widths(grid: Grid, width: int) -> list[int]:
+    """Of each column, with the gap after it."""
+    columns = list(zip(*_entries(grid, str, ("{}", "{}")), strict=True))
+    return [
+        min(max(map(len, own)), limit) + GAP
+        for own, limit in zip(columns, _limits(len(columns), width), strict=False)
+    ]
+
+
+def _limits(columns: int, width: int) -> list[int]:
+    return [int(LONGEST_LABEL * width), *[int(LONGEST_ENTRY * width)] * (columns - 1)]
+
+
+def _aligned(rows: Sequence[Sequence[str]], width: int) -> str:
+    limits = _limits(len(rows[0]), width)
     folded = [
-        [textwrap.wrap(entry, limit) or [""] for entry, limit in zip(row, limits, strict=True)]
+        [
+            entry if len(entry) <= limit else textwrap.fill(entry, limit)
+            for entry, limit in zip(row, limits, strict=True)
+        ]
         for row in rows
     ]
-    widths = [max(len(line) for entry in column for line in entry) for column in zip(*folded, strict=True)]
-    return [
-        "  ".join(
-            (entry[line] if line < len(entry) else "").ljust(width)
-            for entry, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in folded
-        for line in range(max(map(len, row)))
-    ]
+    return tabulate(folded, tablefmt="plain", disable_numparse=True)
 
 
-def _wrapped(line: str) -> str:
-    return textwrap.fill(escaping.terminal(line), WIDTH, subsequent_indent="  ")
+def _wrapped(line: str, width: int) -> str:
+    plain = escaping.terminal(line)
+    return plain if isinstance(line, Command) else textwrap.fill(plain, width, subsequent_indent="  ")

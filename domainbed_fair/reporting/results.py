@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from domainbed_fair import metrics
 from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.errors import UserError, listed, pick
-from domainbed_fair.lib.job_args import FAIRNESS_LEVEL, FEW_DOMAINS
+from domainbed_fair.lib.job_args import FAIRNESS_LEVEL, FEW_DOMAINS, several
 from domainbed_fair.model_selection import (
     RULES,
     Criterion,
@@ -22,9 +22,9 @@ from domainbed_fair.model_selection import (
     source_labels,
     source_metric,
 )
-from domainbed_fair.records.finding import Sweep, find_sweeps
+from domainbed_fair.records.finding import Sweep, find_sweeps, find_together
 from domainbed_fair.records.runs import IN, METRIC_INDEX, Run, least_in_cell, measured
-from domainbed_fair.reporting.experiments import Experiment, experiments_of, group_by
+from domainbed_fair.reporting.experiments import Experiment, experiments_of, group_by, setting_key
 from domainbed_fair.reporting.sampling import sampling_variances
 
 AVERAGE, WORST = "Avg", "Worst"
@@ -328,20 +328,28 @@ class Results:
         return runs
 
 
+Collected = Sequence[tuple[Sweep, list[Results]]]
+
+
 def collect(
-    input_dir: str | Path, criterion: Criterion, level: float = FAIRNESS_LEVEL
-) -> list[tuple[Sweep, list[Results]]]:
-    """Each sweep's results, for every experiment and rule."""
+    input_dirs: Any,
+    criterion: Criterion,
+    level: float = FAIRNESS_LEVEL,
+    rules: Iterable[str] = RULES,
+    algorithms: Sequence[str] = (),
+) -> Collected:
+    """Each sweep's results, for every experiment and rule. `input_dirs` is one folder or several."""
+    sweeps = find_together(several(input_dirs), setting_key)
+    if algorithms:
+        known = {run.algorithm: run for sweep in sweeps for run in sweep.runs}
+        wanted = {_label_of(name, known) for name in algorithms}
+        for sweep in sweeps:
+            sweep.runs = [run for run in sweep.runs if run.algorithm in wanted]
+            sweep.plan.skipped = [skip for skip in sweep.plan.skipped if skip["algorithm"] in wanted]
+        sweeps = [sweep for sweep in sweeps if sweep.runs]
     return [
-        (
-            sweep,
-            [
-                Results(experiment, rule, criterion, level)
-                for experiment in experiments_of(sweep)
-                for rule in RULES
-            ],
-        )
-        for sweep in find_sweeps(input_dir)
+        (sweep, [Results(found, rule, criterion, level) for found in experiments_of(sweep) for rule in rules])
+        for sweep in sweeps
     ]
 
 
@@ -381,9 +389,7 @@ def _label_of(algorithm: str, rows: dict[str, Run]) -> str:
     return pick("algorithm", wanted, rows)
 
 
-def csv_rows(
-    collected: Sequence[tuple[Sweep, list[Results]]], shown: Sequence[str] = ()
-) -> list[list[object]]:
+def csv_rows(collected: Collected, shown: Sequence[str] = ()) -> list[list[object]]:
     """Under CSV_COLUMNS."""
     found = (results for _, all_results in collected for results in all_results if not results.is_empty)
     return [row for results in found for row in results.csv_rows(shown)]

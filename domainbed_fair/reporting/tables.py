@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from domainbed_fair.lib.errors import pick
+from domainbed_fair.lib.job_args import FEW_DOMAINS
 from domainbed_fair.model_selection import RULES, source_metric
-from domainbed_fair.reporting import notes
+from domainbed_fair.reporting import levels, notes
 from domainbed_fair.reporting.comparison import Comparison
 from domainbed_fair.reporting.marks import CONSTANT, MARKS, NO_GAIN, Marks
 from domainbed_fair.reporting.results import (
@@ -71,12 +72,17 @@ def with_error(results: Results, label: str, column: int | str, metric: str) -> 
     return f"{text}±{re.sub(r'^0(?=...)', '', shown)}"
 
 
-def legend(shown: Sequence[str], with_references: bool) -> list[str]:
+def metric_meanings(shown: Sequence[str]) -> list[str]:
     lines = []
     for metric in shown:
         unit = ", in percent" if metric_named(metric).percent else ""
         rows = ", on the sources' validation rows" if source_metric(metric) else ""
         lines.append(f"{title_of(metric)}: {metric_named(metric).meaning}{unit}{rows}")
+    return lines
+
+
+def legend(shown: Sequence[str], with_references: bool) -> list[str]:
+    lines = metric_meanings(shown)
     over = "the test rows and, if there are several, the trials" if with_references else "trials"
     lines += [
         f"Figures are of held-out domains. ± is the standard error over {over}; n/a is undefined.",
@@ -94,14 +100,10 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     labels = _labels(results)
     grid = Grid(f"{title}: {' / '.join(map(title_of, shown))}", ["Algorithm", "by"])
     grid.rows = [[Cell.of(label), Cell.of(results.criterion_of(label))] for label in labels]
-    setting = [_counted(results.trials, "trial"), results.experiment.setting]
-    draws = [sorted({choice.draws for choice in results.selected(label)}) for label in labels]
-    if len(numbers := {number for row in draws for number in row}) == 1:
-        setting.insert(1, _counted(numbers.pop(), "draw"))
-    else:
+    if draws := _draws_column(results, labels):
         grid.header.append("draws")
-        for row, own in zip(grid.rows, draws, strict=True):
-            row.append(Cell.of(f"{own[0]}-{own[-1]}" if len(own) > 1 else "".join(map(str, own))))
+        for row, cell in zip(grid.rows, draws, strict=True):
+            row.append(cell)
     grid.label_columns = len(grid.header)
 
     marks = Marks(results)
@@ -118,11 +120,41 @@ def results_grid(results: Results, shown: Sequence[str]) -> Grid:
     grid.header += columns
     for row, *cells in zip(grid.rows, *columns.values(), strict=True):
         row += cells
-    grid.notes = [f"{'; '.join(setting)}.", *notes.on_the_data(results, shown)]
+    grid.notes = [f"{setting_of(results)}.", *notes.on_the_data(results, shown)]
     if results.has_many_domains:
         grid.notes.append("In brackets are 95% intervals, for which the domains are the sample.")
-    grid.notes += [*_meanings(grid), *notes.on_the_rows(results)]
+    grid.notes += [*mark_meanings(grid), *notes.on_the_rows(results)]
+    grid.notes += levels.sentences(results) if results.rule == "training_domain" else []
     return grid
+
+
+def summary_rows(
+    results: Results, marks: Marks, labels: Sequence[str], shown: Sequence[str], by_domain: bool
+) -> tuple[list[str], list[list[Cell]]]:
+    """The header and the rows of a short table. `by_domain` adds a column for each of a few domains."""
+    columns = {"Algorithm": [Cell.of(label) for label in labels]}
+    if draws := _draws_column(results, labels):
+        columns["draws"] = draws
+    columns |= _columns_over_domains(results, marks, labels, shown)
+    if by_domain and 1 < len(results.envs) <= FEW_DOMAINS:
+        for env in results.envs:
+            cells = _column(results, marks, labels, env, shown[:1], _bare)
+            columns[f"{title_of(shown[0])}: {results.name(env)}"] = [Cell(cell.figures) for cell in cells]
+    return list(columns), [list(row) for row in zip(*columns.values(), strict=True)]
+
+
+def setting_of(results: Results) -> str:
+    draws = {choice.draws for label in results.cells for choice in results.selected(label)}
+    counts = [_counted(results.trials, "trial"), *([_counted(min(draws), "draw")] if len(draws) == 1 else [])]
+    return "; ".join([*counts, results.experiment.setting])
+
+
+def _draws_column(results: Results, labels: Sequence[str]) -> list[Cell]:
+    """Empty if every cell was chosen from as many."""
+    draws = [sorted({choice.draws for choice in results.selected(label)}) for label in labels]
+    if len({number for own in draws for number in own}) < 2:
+        return []
+    return [Cell.of(f"{own[0]}-{own[-1]}" if len(own) > 1 else "".join(map(str, own))) for own in draws]
 
 
 def domains_grid(results: Results, shown: Sequence[str]) -> Grid:
@@ -131,7 +163,7 @@ def domains_grid(results: Results, shown: Sequence[str]) -> Grid:
     grid = Grid(" / ".join(map(title_of, shown)), ["Held out", *labels])
     for env in results.envs:
         grid.rows.append([Cell.of(results.name(env)), *_column(results, marks, labels, env, shown)])
-    grid.notes = _meanings(grid)
+    grid.notes = mark_meanings(grid)
     return grid
 
 
@@ -164,12 +196,24 @@ def _columns_over_domains(
 ) -> dict[str, list[Cell]]:
     columns = {}
     for metric in shown:
-        cells = _column(results, marks, labels, AVERAGE, [metric], _with_interval)
+        cells = _column(
+            results,
+            marks,
+            labels,
+            AVERAGE,
+            [metric],
+            _with_interval if results.has_many_domains else with_error,
+        )
         columns[title_of(metric)] = cells if metric == shown[0] else [Cell(cell.figures) for cell in cells]
+    if len(results.envs) < 2:
+        return columns
     worst = [metric for metric in shown if metric in (shown[0], "acc")]
     cells = _column(results, marks, labels, WORST, worst, _bare)
     columns[f"{WORST} {' / '.join(map(title_of, worst))}"] = [Cell(cell.figures) for cell in cells]
-    columns[f"DP of {results.level:g} or more"] = [Cell.of(_share_at_level(results, row)) for row in labels]
+    if results.has_many_domains:
+        columns[f"DP of {results.level:g} or more"] = [
+            Cell.of(_share_at_level(results, row)) for row in labels
+        ]
     return columns
 
 
@@ -225,7 +269,7 @@ def comparison_grid(results: Results, shown: Sequence[str], baseline: str) -> Gr
     grid.notes = [
         f"Selected by {RULES[results.rule]}. In brackets, the 95% interval over {sample}. "
         "A domain counts where both figures are defined.",
-        *_meanings(grid),
+        *mark_meanings(grid),
     ]
     return grid
 
@@ -244,7 +288,7 @@ def _ranks(results: Results, marks: Marks, column: int | str, metric: str) -> di
     return {label: top.index(text) + 1 for label, text in shown.items() if text in top}
 
 
-def _meanings(grid: Grid) -> list[str]:
+def mark_meanings(grid: Grid) -> list[str]:
     used = {mark for row in grid.rows for cell in row for mark in cell.marks}
     return [f"{mark} {meaning}" for mark, meaning in MARKS.items() if mark in used]
 

@@ -3,8 +3,12 @@
 import collections
 import math
 
+from domainbed_fair.lib.errors import listed
+from domainbed_fair.lib.job_args import several
 from domainbed_fair.reporting import levels, notes
+from domainbed_fair.reporting.advice import Advice
 from domainbed_fair.reporting.comparison import Comparison
+from domainbed_fair.reporting.experiments import MOST_NAMED
 from domainbed_fair.reporting.marks import MARKS, Marks
 from domainbed_fair.reporting.results import (
     AVERAGE,
@@ -15,7 +19,50 @@ from domainbed_fair.reporting.results import (
     metric_named,
     title_of,
 )
-from domainbed_fair.reporting.tables import formatted, with_error
+from domainbed_fair.reporting.tables import formatted, setting_of, with_error
+
+LIMITS = [
+    "A domain that is unlike all of these may fare otherwise.",
+    "The model was picked by these same figures, so they flatter it a little.",
+    "Other groups and other ideas of fairness were not judged, and the labels were taken as true.",
+]
+
+
+def first_screen(results: Results, advice: Advice) -> dict[str, list[str]]:
+    """For a reader who does not know the code: sentences, by heading."""
+    experiment, known = (
+        results.experiment,
+        results.experiment.example.args | results.experiment.example.header,
+    )
+    if not results.has_counts:
+        return {"What was tested": [f"{experiment.name}: {experiment.setting}."]}
+    classes, by = known["classes"], " and ".join(several(known.get("sensitive") or "group"))
+    subject = f"{known['label']}: " if known.get("label") else ""
+    outcomes = (
+        f"{classes[1]!r} (the positive outcome) or {classes[0]!r}" if len(classes) == 2 else listed(classes)
+    )
+    domains = " and ".join(several(known.get("domain") or "domain"))
+    tested = [
+        f"Models predict {subject}{outcomes}. Fairness is judged by {by}: {listed(known['groups'])}.",
+        f"The data is {experiment.example.dataset}, cut by {domains}. Each model was tested on a part "
+        "whose labels it never "
+        f"saw ({results.names(results.envs)}), with {results.label_counts.sum():,} test rows in all.",
+        f"They read {listed(experiment.inputs, MOST_NAMED)}." if experiment.inputs else "",
+        f"Setting: {setting_of(results)}.",
+    ]
+    meaning = (
+        "DP is the lowest group's rate of positive decisions over the highest group's: 1 is parity, "
+        "and the level "
+        f"asked for is {results.level:g}."
+    )
+    data_notes = notes.on_the_data(results, [advice.metric, "acc"])
+    return {
+        "What was tested": tested,
+        "Which model to take": [*advice.sentences(), meaning],
+        "On the next domain": levels.sentences(results),
+        "About the data": [note for note in data_notes if note not in experiment.roles],
+        "What this does not show": LIMITS,
+    }
 
 
 def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
@@ -35,13 +82,10 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
             text += f". In at least one of its cells, {'; '.join(MARKS[mark] for mark in own)}"
         return text
 
-    sentences = [
-        f"Each model was tested on a domain whose labels it never saw ({results.names(results.envs)})."
-    ]
-    sentences += notes.on_the_data(results, shown)
+    sentences: list[str] = []
     rows = [label for label in results.cells if not math.isnan(mean(label, "acc"))]
     if not rows:
-        return [*sentences, "No algorithm has a figure for the average over them yet."]
+        return []
     objections = collections.defaultdict(list)
     for label in rows:
         objections[marks.objection(label, AVERAGE, "acc")].append(label)
@@ -65,7 +109,6 @@ def summary(results: Results, fairness: str, baseline: str | None) -> list[str]:
         sentences.append(f"Of those that clearly beat a blind guess, the fairest is {figures(fairest)}.")
     elif candidates:
         sentences.append(f"None is named the fairest, as {title} is undefined.")
-    sentences += levels.sentences(results)
     for mark, labels in objections.items():
         sentences.append(f"Not a candidate, as {MARKS[str(mark)]}: {', '.join(labels)}.")
     sentences.append(

@@ -17,13 +17,19 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--confidence", type=float, help=f"that the level holds (default: {CONFIDENCE})")
     args = parser.parse_args(argv)
     outputs.check_model(args.output, [*args.input, args.model, (args.algorithm or "").rpartition(":")[0]])
+    outputs.check(outputs.card_of(args.output), outputs.CARD)
 
     from domainbed_fair.deploy.calibrating import CalibrateArgs, calibrate
     from domainbed_fair.deploy.prediction import Predictor
+    from domainbed_fair.reporting.cards import write_card
 
     model = calibrate(Predictor.load(args.model, args.algorithm), args.input, CalibrateArgs.of(vars(args)))
     model.save(args.output)
-    print(f"{model.info['outlook']['calibration']}\nWrote {args.output}")
+    write_card(args.output, model.info, [])
+    print(
+        f"{model.info['outlook']['calibration']}\nWrote {args.output}, and its card "
+        f"{outputs.card_of(args.output)}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Write a sweep's selected model, with its preprocessing and its metrics, to one file."""
 
 import sys
+from pathlib import Path
 
+from domainbed_fair.lib import outputs
 from domainbed_fair.scripts import flags
 
 
@@ -17,7 +19,7 @@ def main(argv: flags.Argv) -> None:
         "--retrain", action="store_true", help="train the job again, and take the model even if it differs"
     )
     parser.add_argument("--samples", action="store_true", help="allow a model that holds training rows")
-    parser.add_argument("--output", required=True, metavar="FILE", help="such as model.safetensors")
+    parser.add_argument("--output", required=True, metavar="FILE", help="model.safetensors, or model.onnx")
     parser.add_argument("--fairness_level", type=float, help="of FEDORAPlus; any level needs no new training")
     parser.add_argument("--trial_seed", type=int, help="default: the first trial")
     parser.add_argument(
@@ -35,7 +37,7 @@ def main(argv: flags.Argv) -> None:
 
     devices.keep_freed_memory()
     exporting.export_model(exporting.ExportArgs.of(vars(args)))
-    print(f"Wrote {args.output}")
+    print(f"Wrote {args.output}, and its card {outputs.card_of(Path(args.output))}")
 
 
 if __name__ == "__main__":

@@ -178,7 +178,6 @@ def add_job_flags(parser: Parser, algorithm: str) -> None:
 
 
 def add_selection_flags(parser: Parser) -> None:
-    parser.add_argument("--input_dir", required=True, help="a sweep, or a folder of sweeps")
     parser.add_argument(
         "--criterion",
         choices=["fair", "acc"],
@@ -192,6 +191,7 @@ def add_selection_flags(parser: Parser) -> None:
 
 def add_row_flags(parser: Parser) -> None:
     """Those that pick one algorithm's row out of the results."""
+    parser.add_argument("--input_dir", required=True, help="a sweep, or a folder of sweeps")
     add_selection_flags(parser)
     parser.add_argument("--dataset", help="as the tables name it; needed if there are several")
     parser.add_argument("--algorithm", required=True, help="as the tables name it")

@@ -1,0 +1,1 @@
+"""Judging the scores or predictions of any model. Nothing here needs torch."""

@@ -1,0 +1,127 @@
+"""Which algorithm to take, and how sure that is."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from domainbed_fair.correction.frontier import DOMAINS_THAT_HOLD
+from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.metrics import mean_where_defined
+from domainbed_fair.reporting.comparison import Comparison
+from domainbed_fair.reporting.marks import Marks
+from domainbed_fair.reporting.pages import Span
+from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, title_of
+from domainbed_fair.reporting.tables import formatted, with_error
+
+
+class Advice:
+    """It goes by DP and the level, unless the criterion imposes another metric."""
+
+    def __init__(self, results: Results) -> None:
+        self.results, self.marks = results, Marks(results)
+        self.metric = results.criterion.fairness_metric or "dp"
+
+    @cached_property
+    def ranking(self) -> list[str]:
+        """The best first: those that meet the level, by accuracy, and then the others, by fairness."""
+        rows = [label for label in self.results.cells if not math.isnan(self._mean(label, "acc"))]
+        rows = [label for label in rows if not self.marks.objection(label, AVERAGE, "acc")]
+        sign = 1 if metric_named(self.metric).higher_is_better else -1
+
+        def merit(label: str) -> tuple[float, ...]:
+            accuracy, fairness = self._mean(label, "acc"), sign * self._mean(label, self.metric)
+            if math.isnan(fairness) or self.marks.objection(label, AVERAGE, self.metric):
+                return 0, accuracy
+            return (2 + self._holds(label), accuracy) if self._meets(label) else (1, fairness)
+
+        return sorted(rows, key=merit, reverse=True)
+
+    @property
+    def best(self) -> str | None:
+        return self.ranking[0] if self.ranking else None
+
+    def spans(self, label: str) -> list[Span]:
+        """DP in each held-out domain, over all trials. Trials share most rows, so one trial's count."""
+        from domainbed_fair.intervals import Sample, verdict_of  # SciPy is slow to import
+
+        spans = []
+        for env, cell in self.results.cells[label].items():
+            if not (choices := list(cell.values())) or choices[0].test_counts is None:
+                continue
+            counts, totals, sizes = (
+                np.array([getattr(choice, name) for choice in choices])
+                for name in ("test_counts", "test_totals", "test_sizes")
+            )
+            labels = totals.sum(3)
+            squares = labels * (labels.sum(2) / np.maximum(sizes, 1))[..., None]
+            bounds = Sample(totals, squares, counts.sum((2, 3)) >= LEAST_ROWS).parity()
+            low, high = mean_where_defined(np.array(bounds), 1).tolist()
+            value = self.results.estimate(label, env, "dp").mean
+            verdict = "unclear" if math.isnan(value) else verdict_of(low, high, self.results.level)
+            spans.append(Span(self.results.name(env), value, low, high, verdict))
+        return spans
+
+    def sentences(self) -> list[str]:
+        results, best, title = self.results, self.best, title_of(self.metric)
+        if not any(not math.isnan(self._mean(label, "acc")) for label in results.cells):
+            return ["No algorithm has a figure for the average over the held-out domains yet."]
+        if not best:
+            return [
+                "No algorithm can be recommended: each gives nearly everyone the same answer, or "
+                "does not clearly beat a blind guess. If positives are rare, launch with --top or "
+                "--threshold."
+            ]
+        if math.isnan(self._mean(best, self.metric)):
+            said = [f"{best} is the most accurate. {title} is undefined, so none is known to be fair."]
+        elif self.metric != "dp":
+            said = [f"Take {best}: of those that clearly beat a blind guess, it has the best {title}."]
+        elif self._meets(best):
+            which = "only one" if sum(map(self._meets, self.ranking)) == 1 else "most accurate"
+            what = "holds DP {:g} across the domains" if self._holds(best) else "reaches DP {:g} on average"
+            said = [f"Take {best}: it is the {which} that {what.format(results.level)}."]
+        else:
+            said = [f"No algorithm reaches DP {results.level:g} on average. {best} comes nearest."]
+        said.append(
+            "On domains that it never saw, its accuracy is "
+            f"{with_error(results, best, AVERAGE, 'acc')}% and its "
+            f"{title} {with_error(results, best, AVERAGE, self.metric)}."
+        )
+        return [*said, *self._by_domain(best), *self._against_the_next(best)]
+
+    def _by_domain(self, label: str) -> list[str]:
+        verdicts = [span.verdict for span in self.spans(label) if span.is_measured]
+        if not verdicts or self.metric != "dp":
+            return []
+        places = {"pass": "clearly above it", "fail": "clearly below it", "unclear": "too near it to tell"}
+        parts = [
+            f"{words} in {verdicts.count(verdict)}"
+            for verdict, words in places.items()
+            if verdict in verdicts
+        ]
+        return [
+            f"Against the level, it is {', '.join(parts)} of {len(verdicts)} held-out "
+            f"{'domains' if verdicts[1:] else 'domain'}."
+        ]
+
+    def _against_the_next(self, best: str) -> list[str]:
+        if len(self.ranking) < 2:
+            return []
+        second, parts = self.ranking[1], []
+        comparison = Comparison(self.results, second, self.marks)
+        for metric, unit in ("acc", " points"), (self.metric, ""):
+            difference = comparison.difference(best, metric)
+            parts.append(
+                f"{title_of(metric)} {formatted(difference.mean, metric, '+')}{unit} ({difference.verdict})"
+            )
+        return [f"Against the next best, {second}: {', '.join(parts)}."]
+
+    def _mean(self, label: str, metric: str) -> float:
+        return self.results.estimate(label, AVERAGE, metric).mean
+
+    def _meets(self, label: str) -> bool:
+        return self.metric == "dp" and self._mean(label, "dp") >= self.results.level
+
+    def _holds(self, label: str) -> bool:
+        verdicts = [span.verdict for span in self.spans(label)]
+        return verdicts.count("fail") <= (1 - DOMAINS_THAT_HOLD) * len(verdicts) + 1e-9
