@@ -44,10 +44,10 @@ def test_the_answer_is_short_and_names_the_next_command(sweeps, monkeypatch):
     for columns in 60, 120:
         monkeypatch.setenv("COLUMNS", str(columns))
         lines = succeed("collect_results", "--input_dir", "all/people").splitlines()
-        assert max(len(line) for line in lines if not line.startswith("Next: ")) <= columns
+        assert max(map(len, lines)) <= columns
     assert len(lines) < 25 and "oracle" not in "".join(lines) and "\x1b" not in "".join(lines)
     assert any(line.startswith("Take FEDORAPlus: it is the only one") for line in lines)
-    (command,) = (line.split()[2:] for line in lines if line.startswith("Next: "))
+    command = lines[lines.index("Next:") + 1].split()[1:]
     assert "Wrote model.safetensors" in succeed(*command)
     assert "Take ERM" in succeed("collect_results", "--input_dir", "all/people", "--fairness_level", 0.2)
 

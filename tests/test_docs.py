@@ -28,6 +28,7 @@ def workplace(tmp_path, monkeypatch):
     frame.drop(columns=["approved", "sex", "region"]).to_csv(tmp_path / "applicants.csv", index=False)
     new_region = frame.sample(3000, replace=True, random_state=0).drop(columns=["approved", "region"])
     new_region.to_csv(tmp_path / "new_region.csv", index=False)
+    frame.assign(risk=1 / (1 + np.exp(-frame["x0"]))).to_csv(tmp_path / "scored.csv", index=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 

@@ -128,9 +128,9 @@ def test_other_data_is_refused_whichever_release_wrote_the_records(unkept, tmp_p
     assert "Wrote" in succeed(*command)
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.PT", "m.json"])
+@pytest.mark.parametrize("name", ["m.PT", "m.json"])
 def test_the_name_of_another_format_is_refused(unkept, tmp_path, name):
-    assert "written as safetensors" in refusal(*export(unkept, tmp_path / name))
+    assert "name it .safetensors or .onnx" in refusal(*export(unkept, tmp_path / name))
     assert not (tmp_path / name).exists()
 
 

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from helpers import ROLES, launch, refusal, succeed, write_table
 
+import domainbed_fair
 from domainbed_fair.lib import outputs
 from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting.tradeoff import pareto_front
@@ -36,7 +37,7 @@ def csv_rows(folder, tmp_path, *flags):
 
 
 def test_text_tables(sweep):
-    printed = succeed("collect_results", "--input_dir", sweep.parent)
+    printed = succeed("collect_results", "--input_dir", sweep.parent, "--full")
     assert max(map(len, printed.splitlines())) <= 120
     for part in (
         "= main: ",
@@ -89,7 +90,7 @@ def test_unfinished_and_damaged_runs_are_listed_and_a_torn_line_is_survived(tabl
     (unfinished / "done").unlink()
     (torn / "results.jsonl").write_bytes((torn / "results.jsonl").read_bytes() + b'{"step": 3')
     (damaged / "results.jsonl").write_bytes(b"x" + (damaged / "results.jsonl").read_bytes())
-    printed = " ".join(succeed("collect_results", "--input_dir", tmp_path).split())
+    printed = " ".join(succeed("collect_results", "--input_dir", tmp_path, "--full").split())
     assert "2 finished jobs" in printed and f"{unfinished.name}: not finished" in printed
     assert f"{damaged.name}: line 1 of results.jsonl is damaged" in printed
 
@@ -158,8 +159,15 @@ def test_the_report_is_one_page_and_its_figures_are_saved(report):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_report_renders_with_a_silent_console(report, tmp_path):
+@pytest.mark.parametrize("is_audit", [False, True])
+def test_a_page_renders_with_a_silent_console(report, is_audit, tmp_path):
     """The page's content security policy turns any network request into a console error."""
+    if is_audit:
+        hostile, report = "<img src=x onerror=alert(1)>", tmp_path / "audit.html"
+        rows = synthetic.biased_frame(400).replace({"group": {"f": hostile}, "site": {"s0": hostile}})
+        rows = rows.rename(columns={"group": "<b id=bold"})
+        domainbed_fair.audit(rows, prediction="label", sensitive="<b id=bold", domain="site", html=report)
+        assert "<img" not in report.read_text() and "<b id" not in report.read_text()
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     flags += "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
     flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)

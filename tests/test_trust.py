@@ -1,6 +1,7 @@
 """Headline figures, on records of made-up models whose true figures are known."""
 
 import base64
+import itertools
 import json
 import re
 
@@ -16,6 +17,7 @@ from domainbed_fair.records.packs import write_pack
 from domainbed_fair.records.runs import Run
 from domainbed_fair.records.sweep_plan import Plan
 from domainbed_fair.reporting import figures, verdict
+from domainbed_fair.reporting.advice import Advice
 from domainbed_fair.reporting.experiments import experiments_of
 from domainbed_fair.reporting.marks import Marks
 from domainbed_fair.reporting.results import AVERAGE, MAJORITY, WORST, Results, find_row
@@ -91,7 +93,8 @@ def notes(results, *shown):
 
 
 def summary(results):
-    return " ".join(verdict.summary(results, "dp", "ERM"))
+    first = verdict.first_screen(results, Advice(results))
+    return " ".join([*itertools.chain(*first.values()), *verdict.summary(results, "dp", "ERM")])
 
 
 def written(folder, *jobs):
@@ -207,7 +210,7 @@ def test_tables_and_the_summary_name_the_data_and_every_jobs_caveats():
     roles = {"label": "approved=yes", "sensitive": ["sex"], "domain": ["region"], "inputs": ["age", "debt"]}
     caveats = ["601 rows were dropped", "'paid' gives the label away"]
     results = results_of([run(fair, env=env, caveats=[caveats[env]], **roles) for env in range(2)])
-    for part in "Label: approved=yes", "Sensitive: sex", "Groups: f, m, X", "Inputs: age, debt", *caveats:
+    for part in "approved=yes", "sex", "f, m, X", "age, debt", *caveats:
         assert part in notes(results) and part in summary(results)
 
 
@@ -243,7 +246,9 @@ def test_folders_and_packs_agree_and_hold_a_users_metric(tmp_path):
     packed = domainbed_fair.results(tmp_path / "packed.jsonl.xz").drop(columns="sweep")
     assert packed.equals(domainbed_fair.results(written(tmp_path / "jobs", *jobs)).drop(columns="sweep"))
     assert packed.query("metric == 'profit' and test_env == 'Avg'")["mean"].iloc[0] == 8
-    assert "accuracy / profit" in succeed("collect_results", "--input_dir", tmp_path / "packed.jsonl.xz")
+    assert "accuracy / profit" in succeed(
+        "collect_results", "--input_dir", tmp_path / "packed.jsonl.xz", "--full"
+    )
     assert "8.5" in succeed("collect_results", "--input_dir", tmp_path / "jobs", "--metrics", "profit")
     assert not any(
         cell.figures[0].rank for row in results_grid(results_of(runs), ["profit"]).rows for cell in row

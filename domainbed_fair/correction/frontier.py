@@ -78,7 +78,7 @@ def sentences(outlook: dict[str, Any]) -> list[str]:
         said = [
             f"The level {level:g} is out of reach: at a useful accuracy, the sources vouch for {title} "
             f"{math.floor(100 * outlook['reach']) / 100:.2f} only. This is the fairest useful model. "
-            "`calibrate` can fit it "
+            "The command calibrate can fit it "
             "to one domain."
         ]
     ranges = [

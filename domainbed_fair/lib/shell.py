@@ -12,3 +12,15 @@ def command_line(program: str, *arguments: str) -> str:
         return shlex.join([program, *arguments])
     escaped = re.sub(r'[()%!^"<>&|]', r"^\g<0>", subprocess.list2cmdline(arguments))
     return f'"{program}" {escaped}'
+
+
+def command_lines(width: int, program: str, *arguments: str) -> list[str]:
+    """The same, indented, and continued on further lines where `sh` allows it."""
+    if sys.platform == "win32":
+        return [f"  {command_line(program, *arguments)}"]
+    lines = [f"  {shlex.quote(program)}"]
+    for word in map(shlex.quote, arguments):
+        if len(f"{lines[-1]} {word} \\") > width:
+            lines[-1:] = [f"{lines[-1]} \\", "   "]
+        lines[-1] += f" {word}"
+    return lines

@@ -67,13 +67,13 @@ def _experiment(
             "",
             notes=[
                 " ".join(advice.sentences()),
-                *levels.sentences(results),
-                *_next_command(results, advice.best, is_one_of_many),
+                *levels.sentences(results, advice.best),
+                *_next_command(results, advice.best, is_one_of_many, width),
             ],
         )
 
 
-def _next_command(results: Results, best: str | None, is_one_of_many: bool) -> list[str]:
+def _next_command(results: Results, best: str | None, is_one_of_many: bool, width: int) -> list[str]:
     if not best:
         return []
     experiment, criterion = results.experiment, results.criterion
@@ -85,4 +85,4 @@ def _next_command(results: Results, best: str | None, is_one_of_many: bool) -> l
     flags += ["--fairness_metric", criterion.fairness_metric] if criterion.fairness_metric else []
     flags += ["--criterion", criterion.name] if criterion.name != "fair" else []
     flags += ["--algorithm", best, "--all_domains", "--output", "model.safetensors"]
-    return [render.Command(f"Next: {shell.command_line('domainbed-fair', 'export', *flags)}")]
+    return ["Next:", *map(render.Command, shell.command_lines(width, "domainbed-fair", "export", *flags))]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from domainbed_fair.correction.judging import RECORDED
 from domainbed_fair.metrics import mean_where_defined
 from domainbed_fair.records.runs import METRIC_INDEX, OUT
 from domainbed_fair.reporting import levels, tradeoff
@@ -18,7 +17,7 @@ from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, tit
 
 NAMES = ("frontier", "tradeoff", "tradeoff-by-domain", "transfer", "lambda", "ablations", "training")
 LEVELS_APART, NAMES_APART = 5, 0.08  # in hundredths, and as a share of the curve's span
-MOST_NAMED = 8  # more rows go by their numbers in the next figure
+MARKERS = "s^vDP*Xp"
 RANKS = "critical-difference"
 ABLATIONS = ("FEDORA_NoEa", "FEDORA_NoT", "FEDORA_NoFair", "FEDORA")
 
@@ -32,13 +31,13 @@ class Plot(NamedTuple):
 def plots(results: Results, fairness: str) -> Iterator[Plot]:
     """Those that the runs allow."""
     rows = [label for label in results.cells if results.selected(label)]
-    if dialled := [label for label in rows if len(set(levels.curve(results, label, "acc").round(6))) > 1]:
+    if dialled := [label for label in rows if levels.has_dial(results, label, fairness)]:
         yield Plot(
             "frontier",
             "What each fairness level gives on the held-out domains, on average, from one fit. "
             "The numbers are the levels. Where one is out of reach, a job gives its strongest useful "
             "correction.",
-            _frontier(results, rows, dialled, fairness if fairness in RECORDED else "dp"),
+            _frontier(results, rows, dialled, fairness),
         )
     if results.has_counts:
         yield Plot(
@@ -105,7 +104,7 @@ def critical_difference(compared: Across) -> Iterator[Plot]:
 
 
 def _frontier(results: Results, rows: Sequence[str], dialled: Sequence[str], fairness: str) -> Figure:
-    figure, (axes,) = make_panels(1, 1, (7, 4.5))
+    figure, (axes,) = make_panels(1, 1, (8, 5))
     for label, (colour, line) in zip(dialled, itertools.cycle(LINE_STYLES), strict=False):
         x, y = levels.curve(results, label, fairness), 100 * levels.curve(results, label, "acc")
         axes.plot(x, y, line, color=colour, label=label)
@@ -116,17 +115,15 @@ def _frontier(results: Results, rows: Sequence[str], dialled: Sequence[str], fai
                 axes.plot(*point, "o", color=colour, markersize=4)
                 axes.annotate(f"{levels.LEVELS[index]:g}", tuple(point), (4, 4), textcoords="offset points")
                 named = point
-    for number, label in enumerate(rows, 1):
-        if label not in dialled:
-            fair, right = (results.estimate(label, AVERAGE, metric).mean for metric in (fairness, "acc"))
-            name = label if len(rows) <= MOST_NAMED else str(number)
-            axes.plot(fair, 100 * right, "s", color=GREY, markersize=4)
-            axes.annotate(
-                name, (fair, 100 * right), (0, -11), textcoords="offset points", ha="center", fontsize=8
-            )
+    others = [label for label in rows if label not in dialled]
+    for label, marker in zip(others, itertools.cycle(MARKERS), strict=False):
+        fair, right = (results.estimate(label, AVERAGE, metric).mean for metric in (fairness, "acc"))
+        if len(others) > len(MARKERS):  # the next figure names them all
+            label, marker = "other algorithms" if label == others[0] else "_", "."
+        axes.plot(fair, 100 * right, marker, color=GREY, label=label)
     axes.set(xlabel=axis_label(fairness), ylabel="accuracy (%)")
     axes.margins(0.1)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", frameon=False, fontsize=9, ncols=2)
     return figure
 
 

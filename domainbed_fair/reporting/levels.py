@@ -27,10 +27,18 @@ def curve(results: Results, label: str, metric: str) -> np.ndarray:
     return mean_where_defined(np.array(by_choice)) if by_choice else np.zeros(0)
 
 
-def sentences(results: Results) -> list[str]:
-    """One line for each row, from the median of its jobs' outlooks."""
+def has_dial(results: Results, label: str, metric: str) -> bool:
+    """Whether the row's level moves anything, and is of the notion that the metric measures."""
+    choices = with_outlook(results, label)
+    if not choices or choices[0].run.header["outlook"]["metric"] != metric.replace("_diff", "_ratio"):
+        return False
+    return np.ptp(np.nan_to_num(curve(results, label, metric))) > 0
+
+
+def sentences(results: Results, preferred: str | None = None) -> list[str]:
+    """From the median of a row's outlooks: of the preferred row if it has any, and otherwise of each."""
     lines = []
-    for label in results.cells:
+    for label in [preferred] if preferred and with_outlook(results, preferred) else results.cells:
         outlooks = list({c.run.id: c.run.header["outlook"] for c in with_outlook(results, label)}.values())
         if not (outlooks := [outlook for outlook in outlooks if not outlook["calibration"]]):
             continue

@@ -59,7 +59,7 @@ def first_screen(results: Results, advice: Advice) -> dict[str, list[str]]:
     return {
         "What was tested": tested,
         "Which model to take": [*advice.sentences(), meaning],
-        "On the next domain": levels.sentences(results),
+        "On the next domain": levels.sentences(results, advice.best),
         "About the data": [note for note in data_notes if note not in experiment.roles],
         "What this does not show": LIMITS,
     }
