@@ -58,6 +58,16 @@ def test_the_frontier_is_as_accurate_as_any_rule_at_its_ratio():
     assert 0.85 <= ratio < 0.88 and accuracy > found["acc"][found["dp"] >= ratio].max() - 0.002
 
 
+def test_the_level_is_reached_where_positives_are_rare():
+    chances, people = world(np.random.default_rng(0), 1, 40_000, base=-4.5)
+    assert people.y.mean() < 0.06
+    (_,), (plain,) = figures(np.zeros((2, 2)), chances, people)
+    (_,), (ratio,) = figures(
+        fitting.fit_frontier(chances, people, PARITY, Rule()).at(0.8).prices, chances, people
+    )
+    assert plain < 0.3 and 0.8 <= ratio < 0.9
+
+
 def test_the_level_and_the_forecast_hold_on_new_domains():
     rng, held, covered = np.random.default_rng(0), [], []
     for _ in range(6):

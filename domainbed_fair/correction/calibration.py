@@ -23,6 +23,7 @@ from domainbed_fair.correction.chances import Chances
 from domainbed_fair.correction.forecasting import USUAL_SPREAD
 from domainbed_fair.correction.frontier import Correction, Frontier
 from domainbed_fair.correction.notions import PARITY, People, Rates, rate_masks
+from domainbed_fair.correction.usefulness import Usefulness
 from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.job_args import CONFIDENCE
 
@@ -83,8 +84,8 @@ class Calibration:
             ladder = candidates.ladder(self.level, sizes * LADDER_SHARE, deviations)
             pairs = (pairs & ~np.eye(people.groups, dtype=bool)[..., None]).repeat(len(among), 3)
             passed = ladder[: self._passing(ladder, pairs, testing, risk)]
-        best = max(passed, key=self._kept, default=None)
-        if best is None or self._kept(best) < LEAST_GAIN:
+        best = max(passed, key=self._usefulness.kept, default=None)
+        if best is None or self._usefulness.kept(best) < LEAST_GAIN:
             return None
         return Correction(best.tolist(), self.level, self.rule.threshold)
 
@@ -123,7 +124,7 @@ class Calibration:
     def _useful(self, candidates: Candidates, level: float) -> np.ndarray:
         prices = candidates.aimed(level)
         weaker = (candidates.at_quota(share * prices) for share in np.linspace(1, 0, 101))
-        return next((each for each in weaker if self._kept(each) >= LEAST_GAIN), 0 * prices)
+        return next((each for each in weaker if self._usefulness.kept(each) >= LEAST_GAIN), 0 * prices)
 
     def _passing(
         self, corrections: Sequence[np.ndarray], pairs: np.ndarray, rows: np.ndarray, risk: float
@@ -141,25 +142,9 @@ class Calibration:
                     return count
         return len(corrections)
 
-    def _kept(self, prices: np.ndarray) -> float:
-        """The share of the gain over a blind guess that is left, by the scorer's own probabilities."""
-        before, after = self._plain_gain, self._gain(prices)
-        return after / before if before > 0 else float(after >= before)
-
-    def _gain(self, prices: np.ndarray) -> float:
-        decisions = self.chances.decisions(prices, Rule(self.rule.threshold))
-        return float(np.take_along_axis(self._gains, decisions[None], 0).sum())
-
     @functools.cached_property
-    def _plain_gain(self) -> float:
-        return self._gain(np.zeros((self.people.classes, len(self.chances.cells))))
-
-    @functools.cached_property
-    def _gains(self) -> np.ndarray:
-        """By decision × row. A quota's threshold is not one of stakes."""
-        rule = Rule(top=self.rule.top) if self.rule.top else self.rule
-        expected = np.exp(self.chances.log_classes) * self.people.weight
-        return rule.gains(rule.blind_guess(expected.sum(1))).T @ expected
+    def _usefulness(self) -> Usefulness:
+        return Usefulness(self.chances, self.people, self.rule)
 
 
 def _parted(people: People, fitting_share: float) -> tuple[np.ndarray, np.ndarray]:

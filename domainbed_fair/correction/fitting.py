@@ -11,6 +11,7 @@ from domainbed_fair.correction.frontier import Correction, Frontier
 from domainbed_fair.correction.judging import figures_of, totals_of
 from domainbed_fair.correction.notions import RATIOS, People, Rates
 from domainbed_fair.correction.pricing import Penalty, Pricing
+from domainbed_fair.correction.usefulness import Usefulness
 from domainbed_fair.decisions import Rule, threshold_for
 from domainbed_fair.lib.job_args import FEW_DOMAINS
 
@@ -18,7 +19,7 @@ STRENGTHS = 0.02 * 2.0 ** np.arange(11)  # of the penalty, in accuracy for a uni
 BETWEEN = 4  # corrections from one strength to the next
 FOLDS = 4
 PRICING_VALUES = 400_000  # rows × classes × cells; more would not move the prices
-LEAST_GAIN = 0.5  # of the scorer's accuracy over a blind guess's, that a useful correction keeps
+LEAST_GAIN = 0.5  # of the scorer's expected accuracy over a blind guess's, that a useful correction keeps
 
 
 def fit_frontier(chances: Chances, people: People, notion: str, rule: Rule) -> Frontier:
@@ -40,11 +41,13 @@ def fit_frontier(chances: Chances, people: People, notion: str, rule: Rule) -> F
     if pooled:
         held_levels = np.nan_to_num(np.fmin.reduce(figures[RATIOS[notion]], 1))
         as_one = totals_of(path, chances, people, rule).sum(1, keepdims=True)
-        count = _useful_count(as_one, _as_one(people), notion, rule, held_levels)
+        ratios = figures_of(as_one, _as_one(people))[RATIOS[notion]]
     else:
         rates = Rates(notion, people)
         held_levels = np.array([forecasting.level_held(rates, each) for each in totals])
-        count = _useful_count(totals, people, notion, rule, held_levels)
+        ratios = figures[RATIOS[notion]]
+    usefulness = Usefulness(chances, people, rule)
+    count = _useful_count(np.array([usefulness.kept(prices) for prices in path]), held_levels, ratios)
     corrections = [
         Correction(
             path[index].tolist(),
@@ -97,12 +100,9 @@ def _spread_penalty(pricing: Pricing, strength: float) -> Penalty:
     return penalty
 
 
-def _useful_count(totals: np.ndarray, people: People, notion: str, rule: Rule, held: np.ndarray) -> int:
+def _useful_count(kept: np.ndarray, held: np.ndarray, ratios: np.ndarray) -> int:
     """The frontier ends where fairness no longer rises as fast as the gain over a blind guess falls."""
-    shares = totals.sum(2) / people.totals.sum((1, 2))[:, None, None]
-    gains = (shares * rule.gains(rule.blind_guess(people.totals.sum((0, 1))))).sum((2, 3)).mean(1)
-    kept = gains / gains[0] if gains[0] > 0 else np.where(gains >= gains[0], 1.0, 0.0)
-    typical = np.nan_to_num(metrics.mean_where_defined(figures_of(totals, people)[RATIOS[notion]], 1))
+    typical = np.nan_to_num(metrics.mean_where_defined(ratios, 1))
     useful = np.logical_and.accumulate(kept >= LEAST_GAIN)
     return 1 + int(np.where(useful, np.maximum.accumulate(held) + typical + kept, -np.inf).argmax())
 

@@ -17,8 +17,10 @@ from domainbed_fair.lib.threads import one_thread
 
 Penalty = Callable[[np.ndarray], tuple[float, np.ndarray]]  # rates → a value, and its slopes
 
-SOFT_SHARE = 0.04  # of the rows lie within one temperature of a tie
-LEAST_SOFT_ROWS = 30
+# So many rows lie within one temperature of a tie, for each row that gets the rarest decision. With more, the
+# soft rate of a rare decision would come from rows that are nowhere near to getting it.
+SOFT_SHARE = 0.1
+LEAST_SOFT_ROWS, LEAST_SOFT_SHARE = 30, 0.002
 COOLINGS = 6  # at most, for one set of prices
 COOL_ENOUGH = 0.6  # a new temperature above this share of the last ends them
 QUOTA_STIFFNESS = 5.0
@@ -36,6 +38,11 @@ class Pricing:
         self.rates = Rates(notion, people)
         self.share = people.weight / people.totals.sum((1, 2))[people.domain] / people.shape[0]
         self.margins = chances.scores[1:] - chances.scores[0] - _tie_margins(chances, people, rule)
+        _, decided = np.unique(
+            np.vstack([np.zeros(len(self.share)), self.margins]).argmax(0), return_counts=True
+        )
+        wanted = max(SOFT_SHARE * decided.min(), LEAST_SOFT_SHARE * len(self.share), LEAST_SOFT_ROWS)
+        self.soft_rows = min(int(wanted), len(self.share) - 1)
         # Each cell's price then has about the same curvature.
         self.scales = 1 / np.sqrt(np.maximum(chances.cells @ self.share, 1e-3))
         self.cells = chances.cells * self.scales[:, None]
@@ -75,9 +82,7 @@ class Pricing:
         scores = np.vstack([np.zeros(len(self.share)), self.margins + free @ self.cells])
         if len(scores) > 2:
             scores = np.sort(scores, 0)[-2:]
-        share = min(SOFT_SHARE, (self.top or 1) / 4)
-        nearest = min(max(int(share * len(self.share)), LEAST_SOFT_ROWS), len(self.share) - 1)
-        return max(np.partition(np.abs(scores[1] - scores[0]), nearest)[nearest], 1e-3)
+        return max(np.partition(np.abs(scores[1] - scores[0]), self.soft_rows)[self.soft_rows], 1e-3)
 
     def _decided(self, soft: np.ndarray) -> np.ndarray:
         sums = np.zeros((len(self.sizes), len(soft)))
