@@ -232,6 +232,7 @@ class IRM(ERM, replayed=True):
         "irm_lambda": LogUniform(1e-1, 1e5, default=100.0),
         "irm_penalty_anneal_iters": LogUniform(1, 1e4, default=500, integer=True),  # λ is 1 until then
     }
+    VERSION = 2
 
     def build(self, data: DataInfo) -> None:
         self.steps = Counter()
@@ -241,7 +242,7 @@ class IRM(ERM, replayed=True):
 
     def penalty_weight(self) -> float:
         step = self.steps.next()
-        if step == self.hparams["irm_penalty_anneal_iters"]:
+        if step == self.hparams["irm_penalty_anneal_iters"] and self.hparams["irm_lambda"] != 1:
             self.optimizer.state.clear()  # Adam's moments do not suit the new scale
         return self.hparams["irm_lambda"] if step >= self.hparams["irm_penalty_anneal_iters"] else 1.0
 
@@ -344,6 +345,8 @@ class CORAL(ERM, replayed=True):
 
 class MMD(CORAL, replayed=True):
     """Matches the domains' features by maximum mean discrepancy (Li et al., 2018)."""
+
+    VERSION = 2
 
     def distance(self, features: Tensor) -> Tensor:
         return losses.mmd_penalty(features)
@@ -488,15 +491,16 @@ class _Constrained(ERM):
         "fair_gamma": LogUniform(0.01, 0.3, default=0.025),  # γ₂: the gap allowed
         "fair_lambda": Choice([0.1, 1.0, 10.0], default=1.0),  # λ₂ at the start
         "fair_dual_lr": Choice([0.01, 0.05, 0.1], default=0.05),  # η₂; 0 holds λ₂ fixed
-        "fair_momentum": ByKind(table=0.0, small_image=0.8, image=0.8),  # of the gap's running estimate
+        "fair_momentum": None,  # of the gap's running estimate; it follows the rows a step unless given
         "lambda_max": 20.0,
     }
+    VERSION = 2
     FAIRNESS: str | None = "dp"
 
     def build(self, data: DataInfo) -> None:
         super().build(data)
         self.FAIRNESS = losses.NOTIONS[self.hparams["fair_notion"]]
-        self.gap = RunningGap(self.hparams)
+        self.gap = RunningGap(self.hparams, self.rows_a_step)
         self.fairness = Multiplier(
             *(self.hparams[name] for name in ("fair_lambda", "fair_gamma", "fair_dual_lr", "lambda_max"))
         )
@@ -562,7 +566,7 @@ class FEDORA(_Constrained, FEDORA_NoFair, replayed=True):
 
     def build(self, data: DataInfo) -> None:
         super().build(data)
-        self.synthetic_gap = RunningGap(self.hparams)
+        self.synthetic_gap = RunningGap(self.hparams, self.rows_a_step)
 
     def both_batches(self, batch: Batch, logits: Tensor, new_logits: Tensor, new_z: Tensor) -> Terms:
         if self.hparams["fair_gap"] == "pooled":
@@ -766,6 +770,7 @@ class FATDM(ERM, replayed=True):
     }
     FAIRNESS = "eo_diff"
     MIN_SOURCES = 2
+    VERSION = 2
 
     def build(self, data: DataInfo) -> None:
         self.generator = Translators(self.hparams)
@@ -786,6 +791,17 @@ class FATDM(ERM, replayed=True):
 
 
 # Fair adversaries, and ways to carry their fairness to another domain (An et al., 2022)
+
+
+class ERM_WeakView(ERM, replayed=True):
+    """ERM on the weak view, which the self-training methods learn from: their fair control."""
+
+    @classmethod
+    def unsupported(cls, data: DataInfo) -> str | None:
+        return "needs images" if data.is_table else None
+
+    def objective(self, batch: Batch) -> Terms:
+        return super().objective(batch.with_x(augment.weak_view(batch.x, self.hparams.data)))
 
 
 class LAFTR(ERM, replayed=True):
@@ -825,9 +841,9 @@ class LAFTR(ERM, replayed=True):
         features = self.featurizer(batch.x)
         nll = F.cross_entropy(self.classifier(features), batch.y)
         fair_loss = self.adversary_loss(losses.reverse_gradient(features, self.reversal), batch)
-        transfer = self.transfer_loss(features, batch)
-        loss = nll + self.hparams["fair_weight"] * fair_loss + transfer
-        return {"loss": loss, "nll": nll, "fair_loss": fair_loss, "transfer_loss": transfer}
+        transfer = self.transfer(features, batch)
+        loss = nll + self.hparams["fair_weight"] * fair_loss + transfer["transfer_loss"]
+        return {"loss": loss, "nll": nll, "fair_loss": fair_loss, **transfer}
 
     def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
         data = self.hparams.data
@@ -836,8 +852,8 @@ class LAFTR(ERM, replayed=True):
             misses, batch.y * data.num_groups + batch.z, data.num_classes * data.num_groups
         )
 
-    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
-        return features.new_zeros(())
+    def transfer(self, features: Tensor, batch: Batch) -> Terms:
+        return {"transfer_loss": features.new_zeros(())}
 
 
 class CFair(LAFTR, replayed=True):
@@ -878,49 +894,69 @@ class _DomainAdversary(LAFTR):
         self.sides = 2 if data.adapting else data.num_domains
         self.domain_adversary = self.adversary(self.sides)
 
-    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
+    def transfer(self, features: Tensor, batch: Batch) -> Terms:
         side = batch.domain
         if batch.unlabeled is not None:
             features = torch.cat([features, self.featurizer(batch.unlabeled.x)])
             side = torch.cat([torch.zeros_like(batch.z), torch.ones_like(batch.unlabeled.z)])
         logits = self.domain_adversary(losses.reverse_gradient(features, self.reversal))
-        return losses.balanced_mean(F.cross_entropy(logits, side, reduction="none"), side, self.sides)
+        row_losses = F.cross_entropy(logits, side, reduction="none")
+        return {"transfer_loss": losses.balanced_mean(row_losses, side, self.sides)}
 
 
 class _FixMatch(LAFTR):
-    """Confident predictions on a weak view label a strong view, on the sources and on any target rows."""
+    """It learns from a weak view. After a warm-up, its confident predictions there label a strong view."""
 
     HPARAMS = {
         "source_weight": LogUniform(0.1, 10, default=1.0),
         "target_weight": LogUniform(0.1, 10, default=1.0),
         "confidence": Choice([0.8, 0.9, 0.95], default=0.95),
+        "warm_up": 0.5,  # the share of the steps that learn from labels alone
+        "views": Option(list(augment.VIEWS), default="fixmatch"),
     }
+    VERSION = 2
 
-    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
-        loss = self.hparams["source_weight"] * self.consistency(batch.x, batch.z)
-        if batch.unlabeled is not None:
-            loss = loss + self.hparams["target_weight"] * self.consistency(
-                batch.unlabeled.x, batch.unlabeled.z
-            )
-        return loss
+    def build(self, data: DataInfo) -> None:
+        super().build(data)
+        self.taken, self.views = Counter(), augment.VIEWS[self.hparams["views"]]
 
-    def consistency(self, x: Tensor, z: Tensor) -> Tensor:
+    def phase(self) -> Hashable:
+        """Whether it teaches itself yet."""
+        return int(self.taken.count) >= self.hparams["warm_up"] * self.hparams.data.total_steps
+
+    def objective(self, batch: Batch) -> Terms:
+        terms = super().objective(batch.with_x(self.views.labelled(batch.x, self.hparams.data)))
+        if self.phase():
+            for side, rows in ("source", batch), ("target", batch.unlabeled):
+                if rows is not None and (weight := self.hparams[f"{side}_weight"]):
+                    loss, by_cell = self.consistency(rows.x, rows.z)
+                    terms["loss"] = terms["loss"] + weight * loss
+                    terms["transfer_loss"] = terms["transfer_loss"] + weight * loss
+                    terms |= {f"{side}_consistency_{cell}": value for cell, value in by_cell.items()}
+        self.taken.next()
+        return terms
+
+    def consistency(self, x: Tensor, z: Tensor) -> tuple[Tensor, Terms]:
+        """The loss, and its mean in each cell of a group and a pseudo-label."""
+        data = self.hparams.data
         with torch.no_grad():
-            weak = self.predict(augment.weak_view(x, self.hparams.data))
-        strong = self.predict(augment.strong_view(x, self.hparams.data))
-        return self.combine(*losses.pseudo_labels(weak, strong, self.hparams["confidence"]), z)
+            weak = self.predict(self.views.teacher(x, data))
+        strong = self.predict(self.views.student(x, data))
+        row_losses, labels, confident = losses.pseudo_labels(weak, strong, self.hparams["confidence"])
+        names = [f"z{group}_y{label}" for group, label in np.ndindex(data.num_groups, data.num_classes)]
+        cells = z * data.num_classes + labels
+        means = losses.cell_means(row_losses.detach(), cells, len(names))[0]
+        return self.combine(row_losses, confident, cells, len(names)), dict(zip(names, means, strict=True))
 
-    def combine(self, row_losses: Tensor, labels: Tensor, confident: Tensor, z: Tensor) -> Tensor:
+    def combine(self, row_losses: Tensor, confident: Tensor, cells: Tensor, num_cells: int) -> Tensor:
         return row_losses.mean()
 
 
 class _FairConsistency(_FixMatch):
     """FixMatch in which the (group, pseudo-label) cells with the fewest confident rows weigh most."""
 
-    def combine(self, row_losses: Tensor, labels: Tensor, confident: Tensor, z: Tensor) -> Tensor:
-        data = self.hparams.data
-        cells = labels * data.num_groups + z
-        return losses.fair_consistency(row_losses, confident, cells, data.num_classes * data.num_groups)
+    def combine(self, row_losses: Tensor, confident: Tensor, cells: Tensor, num_cells: int) -> Tensor:
+        return losses.fair_consistency(row_losses, confident, cells, num_cells)
 
 
 class LAFTR_DANN(_DomainAdversary, LAFTR, replayed=True):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from domainbed_fair import networks
+from domainbed_fair.data import augment
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.inputs import Inputs, image_inputs, table_inputs
 from domainbed_fair.data.samples import Samples
@@ -24,9 +25,11 @@ from domainbed_fair.readers import (
     census,
     embedding,
     faces,
+    factors,
     folder_layout,
     mnist,
     nysf,
+    shapes,
     table_folders,
     tables,
     yfcc,
@@ -200,7 +203,7 @@ class ImageDataset(MultipleDomainDataset):
     KIND: ClassVar[Kind] = "image"
     PHOTOGRAPHS = True
     DATA_HPARAMS = {
-        "backbone": "resnet50",  # any timm model, small_cnn or mnist_cnn
+        "backbone": "resnet50",  # any timm model, small_cnn, mnist_cnn or mlp
         "backbone_weights": "pretrained",  # from the Hugging Face hub; or random; or a file
         "resnet18": False,  # DomainBed's way to say backbone=resnet18
         "freeze_backbone": False,
@@ -303,6 +306,21 @@ class NYSF2014(NYSF):
     YEAR = 2014
 
 
+class FactorTable(MultipleDomainDataset):
+    """Made-up rows that meet FEDORA's assumptions, with a dial for each shift of the domain `target`."""
+
+    ENVIRONMENTS = list(factors.DOMAINS)
+    DATA_HPARAMS = MultipleDomainDataset.DATA_HPARAMS | {
+        "quantile_bins": 0,  # bins would cut off a style that the sources lack
+        "covariate_shift": 1.2,
+        "dependence_shift": 0.5,
+    }
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return factors.make_factor_table(settings["covariate_shift"], settings["dependence_shift"])
+
+
 class ccMNIST(ImageDataset):
     """Digits of 5 or more; groups by background; domains by the digit's colour."""
 
@@ -348,15 +366,43 @@ class YFCC100M_FDG(ImageDataset):
 
 
 class UTKFairFace(ImageDataset):
-    """FCR's task: gender; White or Black; from UTKFace to FairFace."""
+    """FCR's task: gender, at ages 10 to 69; White or Black; from UTKFace to FairFace."""
 
     ENVIRONMENTS = ["UTKFace", "FairFace"]
-    KIND = "small_image"
-    DATA_HPARAMS = ImageDataset.DATA_HPARAMS | {"backbone": "small_cnn", "image_size": 48}
+    N_STEPS = 1000
+    CHECKPOINT_FREQ = 500
+    HPARAMS = {  # with a weaker teacher, self-training drifts to one class
+        "lr": LogUniform(1e-4, 3e-3, default=1e-3),
+        "lr_cycles": 2,
+        "freeze_bn": False,
+        "data_augmentation": False,
+        "source_weight": 0.0,
+    }
+    DATA_HPARAMS = ImageDataset.DATA_HPARAMS | {"backbone": "resnet18", "image_size": 64}
 
     @classmethod
     def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
         return faces.read_utk_fairface(root / "UTKFace", root / "FairFace", settings["image_size"])
+
+
+class Shapes3D(ImageDataset):
+    """FCR's synthetic task: cube or cylinder; red or orange; one of four shifts. It needs no download."""
+
+    ENVIRONMENTS = list(shapes.DOMAINS)
+    N_STEPS = 1600
+    CHECKPOINT_FREQ = 800
+    KIND = "small_image"
+    PHOTOGRAPHS = False
+    HPARAMS = {"lr_cycles": 2, "views": Option(list(augment.VIEWS), default="zoom")}
+    DATA_HPARAMS = ccMNIST.DATA_HPARAMS | {
+        "backbone": "mlp",
+        "image_size": 32,
+        "shift": Option(list(shapes.SHIFTS), default="Hshift"),
+    }
+
+    @classmethod
+    def read(cls, root: Path, settings: Mapping[str, Any]) -> Samples:
+        return shapes.make_shapes(settings["shift"], settings["image_size"])
 
 
 def lengths_for(kind: Kind) -> type[MultipleDomainDataset]:

@@ -45,7 +45,7 @@ AT_LEAST = {
     "generator_width": 4,
     "image_size": 16,
 }
-BELOW_ONE = ("mlp_dropout", "resnet_dropout", "beta1", "fair_momentum", "fairness_level")
+BELOW_ONE = ("mlp_dropout", "resnet_dropout", "beta1", "fair_momentum", "fairness_level", "warm_up")
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:
@@ -137,6 +137,7 @@ def _shared(kind: Kind, dataset: DatasetClass, sources: int) -> dict[str, Any]:
             small_image=0.0,
             image=LogUniform(1e-6, 1e-2, default=0.0),
         ),
+        "lr_cycles": 0,  # of the rate's rising and falling; 0 holds it constant
         "batch_size": _batch_size(kind, dataset, sources),
         "class_balanced": False,
         "nonlinear_classifier": False,
@@ -144,11 +145,15 @@ def _shared(kind: Kind, dataset: DatasetClass, sources: int) -> dict[str, Any]:
     if kind == "table":
         return shared | networks.TABLE_MLP
     shared["data_augmentation"] = kind == "image"  # random crops and flips; colours are ColorJitter's
-    return shared | ({"resnet_dropout": Choice([0.0, 0.1, 0.5], default=0.0)} if kind == "image" else {})
+    if kind == "image":
+        shared |= {"resnet_dropout": Choice([0.0, 0.1, 0.5], default=0.0), "freeze_bn": True}
+    return shared
 
 
 def _checked(name: str, value: Any, declared: Distribution) -> Any:
     default = declared.default
+    if default is None and value is not None and name in BELOW_ONE:
+        default = 0.0
     if isinstance(declared, Option) and value not in declared.values:
         raise unknown(f"value of {name}:", str(value), map(str, declared.values))
     if isinstance(default, bool | str):

@@ -109,16 +109,21 @@ def coral_penalty(features: Tensor) -> Tensor:
 
 
 def mmd_penalty(features: Tensor) -> Tensor:
-    """The biased MMD² with Gaussian kernels of γ = 1e-3 to 1e3 (Li et al., 2018), averaged over pairs.
+    """The unbiased MMD² with Gaussian kernels of γ = 1e-3 to 1e3 (Li et al., 2018), averaged over pairs.
 
     For domains × rows × d. Above `FEW_DOMAINS`, the neighbours on a random circle stand for all pairs.
     """
-    if (domains := len(features)) > FEW_DOMAINS:
+    domains, rows = features.shape[:2]
+    if rows < 2:
+        return features.sum() * 0
+    if domains > FEW_DOMAINS:
         first = torch.randperm(domains, device=features.device)
         second = first.roll(1)
     else:
         first, second = torch.triu_indices(domains, domains, 1, device=features.device).unbind()
-    within = _KernelMean.apply(_squared_distances(features, features))
+    # Each row's likeness to itself would be a penalty that only collapsed features escape.
+    to_itself = torch.eye(rows, device=features.device) * 1e9
+    within = _KernelMean.apply(_squared_distances(features, features) + to_itself) * (rows / (rows - 1))
     return 2 * (within - _KernelMean.apply(_squared_distances(features[first], features[second])))
 
 
@@ -182,14 +187,22 @@ def fair_consistency(masked_losses: Tensor, confident: Tensor, cells: Tensor, nu
 
 
 def log_odds_gap(logits: Tensor, y: Tensor, z: Tensor, num_groups: int) -> Tensor:
-    """FATDM (Pham et al., 2023): the squared range of the groups' mean log p₁, summed over the labels.
+    """FATDM (Pham et al., 2023): the squared difference of two groups' mean log p₁, summed over the labels.
 
-    With more than two classes, each row's own class takes the place of class 1.
+    It is averaged over the pairs of groups. The means' sampling variance is taken off, or small cells would
+    punish confidence itself. With more than two classes, each row's own class takes the place of class 1.
     """
     classes = logits.shape[1]
     scores = logits.log_softmax(1).gather(1, (torch.ones_like(y) if classes == 2 else y)[:, None])[:, 0]
-    means, filled = cell_means(scores, z * classes + y, num_groups * classes)
-    return spread(means.view(num_groups, classes), filled.view(num_groups, classes)).square().sum()
+    members = indicator(z * classes + y, num_groups * classes)
+    sums, squares = (torch.stack([scores, scores.square()]) @ members).view(2, num_groups, classes)
+    sizes = members.sum(0).view(num_groups, classes)
+    counted = sizes > 1
+    means = counted * sums / sizes.clamp(min=1)
+    squared_means = counted * (sums.square() - squares) / (sizes * (sizes - 1)).clamp(min=1)  # unbiased
+    groups = counted.sum(0)
+    over_pairs = (groups - 1) * squared_means.sum(0) - means.sum(0) ** 2 + means.square().sum(0)
+    return (over_pairs / (groups * (groups - 1) / 2).clamp(min=1)).sum()
 
 
 def independence_weights(cell_counts: np.ndarray) -> Tensor:

@@ -166,7 +166,8 @@ class _Candidates:
         self.constant = np.count_nonzero(totals.sum((1, 2)), axis=1) < 2
         # Random weights are not constant, so they would stand for a run that collapsed, and look fair.
         steps = np.array([run.series["step"][checkpoint] for run, checkpoint in self.places])
-        self.untrained = (steps == 0) & ~self.beats_blind_guess
+        warming_up = steps <= [run.last_warm_up_step for run, _ in self.places]  # is not yet the method
+        self.untrained = warming_up | (steps == 0) & ~self.beats_blind_guess
 
     def column(self, metric: str) -> np.ndarray:
         return self.scores[:, METRIC_INDEX[metric]]

@@ -1,6 +1,7 @@
 """Featurizers, heads and adversaries."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -148,8 +149,19 @@ def mnist_cnn(data: DataInfo) -> Convolutional:
     return Convolutional(data, 128, *layers, SpatialMean())
 
 
+def pixel_mlp(data: DataInfo, width: int = 512) -> Convolutional:
+    """Two hidden layers on the pixels, as in FCR's synthetic experiment."""
+    hidden = perceptron(math.prod(data.input_shape), width, width)
+    return Convolutional(data, width, Centred(), nn.Flatten(), hidden, nn.ReLU())
+
+
+class Centred(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x - 0.5
+
+
 class Backbone(nn.Module):
-    """A pretrained timm model without its head. Batch normalisation keeps its pretrained statistics."""
+    """A pretrained timm model without its head."""
 
     mean: Tensor
     deviation: Tensor
@@ -160,7 +172,7 @@ class Backbone(nn.Module):
         model = _timm_model(backbone_name(hparams), weights, hparams.data.input_shape[1:])
         self.register_buffer("mean", torch.tensor(model.pretrained_cfg["mean"]).view(1, -1, 1, 1))
         self.register_buffer("deviation", torch.tensor(model.pretrained_cfg["std"]).view(1, -1, 1, 1))
-        self.n_outputs = model.head_hidden_size
+        self.n_outputs, self.freeze_bn = model.head_hidden_size, hparams.get("freeze_bn", True)
         dropout = nn.Dropout(hparams.get("resnet_dropout", 0.0))
         self.network = Convolutional(hparams.data, self.n_outputs, model, dropout)
         self.train()
@@ -170,13 +182,13 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.modules():
+        for module in self.modules() if self.freeze_bn else ():
             if getattr(module, "running_var", None) is not None:  # timm has kinds that PyTorch lacks
                 module.eval()
         return self
 
 
-OWN_BACKBONES = {"small_cnn": small_cnn, "mnist_cnn": mnist_cnn}
+OWN_BACKBONES = {"small_cnn": small_cnn, "mnist_cnn": mnist_cnn, "mlp": pixel_mlp}
 NAMED_WEIGHTS = ("pretrained", "random")  # any other is a file
 TIMM_TAGS = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}  # timm's defaults may move
 

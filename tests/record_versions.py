@@ -229,7 +229,9 @@ def _algorithm_numbers(name, data):
         if training := _trained(name, flags, hparams):
             for term, value in training.records[-1].items():
                 if isinstance(value, float) and term not in ("epoch", "step_time"):
-                    numbers[f"{case} {term}"] = [record[term] for record in training.records]
+                    numbers[f"{case} {term}"] = [
+                        record[term] for record in training.records if term in record
+                    ]
             if name == "FEDORAPlus":
                 # Which correction is chosen turns on single rows, which rounding can tip. So the scorer and
                 # the solver are held apart.

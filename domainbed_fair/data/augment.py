@@ -1,6 +1,8 @@
 """Random views of a whole batch at once, on its device. Evaluation never calls these."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,9 @@ from torch import Tensor
 
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.encoding import TableEncoding
+from domainbed_fair.lib.errors import UserError
+
+View = Callable[[Tensor, DataInfo], Tensor]
 
 
 def crop_and_flip(x: Tensor) -> Tensor:
@@ -55,6 +60,32 @@ def strong_view(x: Tensor, data: DataInfo) -> Tensor:
     shear_x, shear_y, shift_x, shift_y = (on * _uniform(x, -0.3, 0.3) for on in chosen[1:5])
     cos, sin = angle.cos(), angle.sin()
     return _cutout(_warp(x, cos, shear_x - sin, 2 * shift_x, shear_y + sin, cos, 2 * shift_y))
+
+
+def zoomed_view(x: Tensor, data: DataInfo) -> Tensor:
+    """FCR's view for shapes: padded by up to an eighth a side, then cropped by up to a sixteenth."""
+    if data.is_table:
+        raise UserError("the views zoom need images")
+    side = _uniform(x, 1, 1.25) * _uniform(x, 7 / 8, 1)
+    return _warp(x, side, 0 * side, 0 * side, 0 * side, side, 0 * side)
+
+
+def plain_view(x: Tensor, data: DataInfo) -> Tensor:
+    return x
+
+
+class Views(NamedTuple):
+    """What self-training shows its model."""
+
+    labelled: View
+    teacher: View
+    student: View
+
+
+VIEWS = {
+    "fixmatch": Views(weak_view, weak_view, strong_view),
+    "zoom": Views(plain_view, zoomed_view, plain_view),
+}
 
 
 def _redraw_columns(x: Tensor, encoding: TableEncoding) -> Tensor:

@@ -131,6 +131,7 @@ class SweepShape(Arguments):
     n_trials: int = 3
     single_test_envs: bool = False
     test_envs: tuple[Any, ...] = ()  # each in turn
+    source_envs: tuple[Any, ...] = ()  # all others are then held out together
 
     def check(self) -> None:
         if self.n_trials < 1 or not 0 <= self.n_hparams_from < self.n_hparams:

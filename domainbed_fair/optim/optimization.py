@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from domainbed_fair import losses
 from domainbed_fair.data.data_info import HParams
+
+RISING_SHARE, FIRST_RATE = 0.25, 0.04  # of a cycle, and of its peak
+ROWS_IN_A_GAP = 1000  # so many keep a fair model's gap under FEDORA's margin
 
 
 def adam(
@@ -15,6 +19,19 @@ def adam(
 ) -> torch.optim.Adam:
     parameters = [parameter for module in modules for parameter in module.parameters()]
     return torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=True, **options)
+
+
+def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
+    held = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in held if isinstance(value, torch.optim.Optimizer)]
+
+
+def cycle_rates(model: nn.Module, cycles_done: float) -> None:
+    """In each cycle, every optimiser's rate rises to the one that it was made with, and falls to 0."""
+    share = float(np.interp(cycles_done % 1, [0, RISING_SHARE, 1], [FIRST_RATE, 1, 0]))
+    for optimizer in optimizers_of(model):
+        for group in optimizer.param_groups:
+            group["lr"] = share * group.setdefault("peak_lr", group["lr"])
 
 
 def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
@@ -80,9 +97,11 @@ class RunningGap(nn.Module):
 
     history: Tensor
 
-    def __init__(self, hparams: HParams) -> None:
+    def __init__(self, hparams: HParams, rows_a_step: int) -> None:
         super().__init__()
         self.notion, self.momentum = hparams["fair_notion"], hparams["fair_momentum"]
+        if self.momentum is None:  # an average with momentum m is as steady as (1 + m) / (1 − m) batches
+            self.momentum = max(ROWS_IN_A_GAP - rows_a_step, 0) / (ROWS_IN_A_GAP + rows_a_step)
         self.num_groups = hparams.data.num_groups
         nobody = torch.zeros(0, dtype=torch.long)
         empty = self._totals(torch.zeros(0, hparams.data.num_classes), nobody, nobody)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from domainbed_fair.optim.optimization import Counter
+from domainbed_fair.optim.optimization import Counter, optimizers_of
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,7 @@ class Replayer:
         enabled: bool = True,
     ) -> None:
         self.model, self.device, self.enabled = model, device, enabled and device.type == "cuda"
-        held = (value for module in model.modules() for value in vars(module).values())
-        self.optimizers = optimizers or [value for value in held if isinstance(value, torch.optim.Optimizer)]
+        self.optimizers = optimizers or optimizers_of(model)
         self.counters = [module for module in model.modules() if isinstance(module, Counter)]
         self.steps_taken: collections.Counter[Hashable] = collections.Counter()
         self.plain: set[Hashable] = {None}  # the phases that cannot be recorded

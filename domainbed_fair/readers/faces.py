@@ -14,17 +14,17 @@ from domainbed_fair.readers.table_files import read_table
 
 RACES = ("Black", "East-Asian", "Indian", "Latino", "Middle-Eastern", "Southeast-Asian", "White")
 GENDERS = ("Female", "Male")
-OLD = ("50-59", "60-69", "more than 70")
-YOUNG = ("0-2", "3-9", "10-19", "20-29", "30-39", "40-49")
-# Spreadsheets take 3-9 and 10-19 for dates. No older band can be one.
-_DATE_OF_YOUNG = re.compile(
-    r"\d+-(mar|sep|oct)\w*|(mar|sep|oct)\w*[- ]\d+|\d+[-/.]\d+[-/.]\d+.*", re.IGNORECASE
-)
-_UTK_NAME = re.compile(r"\d+_([01])_([0-4])_\d+")
+AGES = {"0-2": 0, "3-9": 3, **{f"{age}-{age + 9}": age for age in range(10, 70, 10)}, "more than 70": 70}
+OLD_FROM = 50
+TRANSFER_AGES = range(10, 70)  # as in the lists of FCR's authors
+# Spreadsheets take 3-9 and 10-19 for dates. No other band can be one.
+_DATE = re.compile(r"\d+-(mar|sep|oct)\w*|(mar|sep|oct)\w*[- ]\d+|\d+[-/.]\d+[-/.]\d+.*", re.IGNORECASE)
+_IN_OCTOBER = re.compile(r"oct|\b10\b", re.IGNORECASE)
+_UTK_NAME = re.compile(r"(\d+)_([01])_([0-4])_\d+")
 
 
 def fairface_labels(folder: Path, dataset: str = "FairFace") -> pd.DataFrame:
-    """Columns: file, and the codes old, gender and race."""
+    """Columns: file, the lowest age of the band, and the codes gender and race."""
     parts = []
     for name in "fairface_label_train.csv", "fairface_label_val.csv":
         table = read_table(require(folder, name, dataset), ["file", "age", "gender", "race"])
@@ -32,7 +32,7 @@ def fairface_labels(folder: Path, dataset: str = "FairFace") -> pd.DataFrame:
         races = [name.replace(" ", "-").replace("_", "-") for name in race.names]
         part = {
             "file": [(file or "").strip().replace("\\", "/") for file in table["file"].values.to_pylist()],
-            "old": np.array([*map(_is_old, age.names), -1])[age.codes],
+            "age": np.array([*map(_lowest_age, age.names), -1])[age.codes],
             "gender": np.array([*(_position("gender", name, GENDERS) for name in gender.names), -1])[
                 gender.codes
             ],
@@ -40,14 +40,15 @@ def fairface_labels(folder: Path, dataset: str = "FairFace") -> pd.DataFrame:
         }
         parts.append(pd.DataFrame(part))
     labels = pd.concat(parts, ignore_index=True)
-    if (gaps := (labels[["old", "gender", "race"]] < 0).any(axis=1)).any():
+    if (gaps := (labels[["age", "gender", "race"]] < 0).any(axis=1)).any():
         raise UserError(f"FairFace's labels lack an age, gender or race for {labels['file'][gaps].iloc[0]!r}")
     return labels
 
 
 def read_fairface(folder: Path, size: int) -> Samples:
     labels = fairface_labels(folder)
-    y, z, domain = (labels[name].to_numpy(np.int64) for name in ("old", "gender", "race"))
+    age, z, domain = (labels[name].to_numpy(np.int64) for name in ("age", "gender", "race"))
+    y = (age >= OLD_FROM).astype(np.int64)
     samples = Samples(np.empty(0), y, z, domain, ("under 50", "50 or more"), GENDERS, RACES)
     return images.attach(samples, _fairface_sources(folder, labels, "FairFace"), size)
 
@@ -58,9 +59,14 @@ def read_utk_fairface(utk_folder: Path, fairface_folder: Path, size: int) -> Sam
     if not by_name:
         raise missing(utk_folder / "UTKFace.tar.gz", "UTKFairFace")
     fields = {name: match for name in sorted(by_name) if (match := _UTK_NAME.match(name))}
-    utk = {name: (1 - int(match[1]), int(match[2])) for name, match in fields.items() if match[2] in "01"}
+    utk = {
+        name: (1 - int(match[2]), int(match[3]))
+        for name, match in fields.items()
+        if int(match[1]) in TRANSFER_AGES and match[3] in "01"
+    }
     labels = fairface_labels(fairface_folder, "UTKFairFace")
     labels = labels[labels["race"].isin([RACES.index("White"), RACES.index("Black")])]
+    labels = labels[labels["age"].isin(TRANSFER_AGES)]
     samples = Samples(
         np.empty(0),
         y=np.array([*(gender for gender, _ in utk.values()), *labels["gender"]]),
@@ -85,12 +91,12 @@ def _fairface_sources(folder: Path, labels: pd.DataFrame, dataset: str) -> list[
     return [found.get(file) for file in labels["file"]]
 
 
-def _is_old(age: str) -> int:
-    if age.casefold() in OLD:
-        return 1
-    if age in YOUNG or _DATE_OF_YOUNG.fullmatch(age):
-        return 0
-    raise unknown("FairFace age", age, YOUNG + OLD)
+def _lowest_age(band: str) -> int:
+    if _DATE.fullmatch(band):
+        band = "10-19" if _IN_OCTOBER.search(band) else "3-9"
+    if band.casefold() not in AGES:
+        raise unknown("FairFace age", band, AGES)
+    return AGES[band.casefold()]
 
 
 def _position(what: str, name: str, names: tuple[str, ...]) -> int:

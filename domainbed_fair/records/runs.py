@@ -165,6 +165,12 @@ class Run:
         return Rule.of(self.args)
 
     @cached_property
+    def last_warm_up_step(self) -> float:
+        """After which a self-training method teaches itself. It is -1 for any other."""
+        is_self_training = any(name.startswith("teacher_error_") for name in self.series)
+        return self.header["hparams"]["warm_up"] * self.args["steps"] if is_self_training else -1
+
+    @cached_property
     def overrides(self) -> Record:
         return json.loads(self.args.get("hparams") or "{}")
 

@@ -55,7 +55,8 @@ class Experiment:
         if self.task == "domain_adaptation":
             parts.append("domain adaptation: unlabeled rows of the test domain were available")
         if folds := self.example.args.get("folds"):
-            parts.append(f"domains held out in {folds} folds")
+            sources = _listed([self.environments[env] for env in self.example.sources])
+            parts.append(f"domains held out in {folds} folds" if folds > 1 else f"trained on {sources} alone")
         if self.example.args.get("forward"):
             parts.append("each domain tested on a model of the earlier ones")
         parts.append(f"{self.example.series['step'][-1] + 1:,} steps")
@@ -115,12 +116,25 @@ def experiments_of(sweep: Sweep) -> list[Experiment]:
     experiments = []
     for dataset, runs in sorted(group_by(_latest_measurements(sweep), lambda run: run.dataset).items()):
         groups = list(group_by(runs, setting_key).values())
-        for group, distinction in zip(
-            groups, _distinctions([_setting(group[0]) for group in groups]), strict=True
-        ):
+        for group, distinction in zip(groups, _names_apart(groups), strict=True):
             shared = _shared_overrides(group)
             experiments.append(Experiment(sweep, dataset + distinction, _rows(sweep, group, shared), shared))
     return sorted(experiments, key=lambda experiment: experiment.name)
+
+
+def _names_apart(groups: Sequence[Sequence[Run]]) -> list[str]:
+    """Where hyperparameters chose the data, they say more than its fingerprint does."""
+    settings, overrides = [_setting(runs[0]) for runs in groups], [_shared_overrides(runs) for runs in groups]
+    if len({setting["data"] for setting in settings}) > 1:
+        in_words = [
+            setting
+            | {"data": None}
+            | {name: str(runs[0].header["hparams"].get(name)) for own in overrides for name in own}
+            for setting, runs in zip(settings, groups, strict=True)
+        ]
+        if len(set(names := _distinctions(in_words))) == len(groups):
+            return names
+    return _distinctions(settings)
 
 
 def _latest_measurements(sweep: Sweep) -> list[Run]:
@@ -151,6 +165,9 @@ def _setting(run: Run) -> dict[str, Any]:
     names = "task", "steps", "holdout_fraction", "uda_holdout_fraction", "folds", "threshold", "top"
     return {name: run.args.get(name) for name in names} | {
         "forward": bool(run.args.get("forward")),
+        "sources": _listed([run.environments[env] for env in run.sources])
+        if run.args.get("folds") == 1
+        else None,
         "weight": run.header.get("weight"),
         "unit": run.header.get("unit"),
         "protocol": run.header.get("protocol", 1),

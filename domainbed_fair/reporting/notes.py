@@ -1,5 +1,6 @@
 """The notes beneath a table: what was measured, what was too small, and what is missing."""
 
+import bisect
 import collections
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from domainbed_fair.lib.files import without_folders
 from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.model_selection import Selected
 from domainbed_fair.records.runs import IN, OUT, least_in_cell
 from domainbed_fair.reporting.results import Results, title_of
 
@@ -36,10 +38,23 @@ def on_the_rows(results: Results) -> list[str]:
         choices = results.selected(label)
         if failed := [choice for choice in choices if choice.run.header.get("first_stage_failed")]:
             notes.append(f"{label}: T missed a quality check in {len(failed)} of {len(choices)} runs.")
+    if doubtful := [label for label in results.cells if any(map(_has_weak_teacher, results.selected(label)))]:
+        notes.append(
+            f"{', '.join(doubtful)}: self-training began with a teacher that was wrong on a third or "
+            "more of some "
+            "group's rows of one label, so it may have spread those errors."
+        )
     for skip in experiment.sweep.plan.skipped:
         if skip["dataset"] == experiment.example.dataset and skip["algorithm"] not in results.cells:
             notes.append(f"{skip['algorithm']} was skipped: it {without_folders(skip['reason'])}.")
     return notes
+
+
+def _has_weak_teacher(choice: Selected) -> bool:
+    """At the last checkpoint before self-training. FCR's Theorem 1 needs every cell's error below a third."""
+    series = choice.run.series
+    last = bisect.bisect(series["step"], choice.run.last_warm_up_step) - 1
+    return any(values[last] >= 1 / 3 for name, values in series.items() if name.startswith("teacher_error_"))
 
 
 def why_empty(results: Results, label: str | None) -> str:
@@ -51,7 +66,7 @@ def why_empty(results: Results, label: str | None) -> str:
         return "this rule needs three domains"
     if experiment.example.args.get("forward"):
         return "under --forward this rule needs the jobs of the earlier domains, and the first has none"
-    if experiment.example.args.get("folds") == 2:
+    if experiment.example.args.get("folds") in (1, 2):
         return "this rule needs three folds"
     for skip in experiment.sweep.plan.skipped:
         if (skip["dataset"], skip["algorithm"]) == (experiment.example.dataset, algorithm):

@@ -153,6 +153,8 @@ class Results:
         labels = self.label_counts.sum((0, 1))
         imposed = self.criterion.fairness_metric
         shown = [imposed, "dp"] if imposed and imposed not in ("dp", "auc_fair") else ["dp", "auc_fair"]
+        sought = (runs[0].header.get("fairness") for runs in self.experiment.rows.values())
+        shown += [metric for metric in dict.fromkeys(sought) if metric and metric not in shown]
         example, commonest = self.experiment.example, labels.max() / labels.sum()
         if example.rule != Rule():
             shown = [*(metric for metric in shown if metric != "auc_fair"), "precision", "recall"]

@@ -15,6 +15,10 @@ QUICK_START = (
     "--datasets Adult --algorithms ERM FEDORA_NoT FEDORA FEDORAPlus --n_hparams 1 --n_trials 2 "
     "--single_test_envs --output_dir results/quickstart --skip_confirmation"
 )
+ADAPTATION_START = (
+    "--datasets Shapes3D --algorithms ERM LAFTR FCR --n_hparams 1 --n_trials 1 --test_envs target "
+    "--output_dir results/quickstart --skip_confirmation"
+)
 LINES_SHOWN = 20
 
 
@@ -24,7 +28,8 @@ def main(argv: flags.Argv) -> int | None:
     args = parser.parse_args(argv)
     if args.command == "launch" and not args.datasets:
         argv.remove("launch")
-        argv = ["launch", *QUICK_START.split(), *argv]
+        start = ADAPTATION_START if args.task == "domain_adaptation" else QUICK_START
+        argv = ["launch", *start.split(), *argv]
         print(f"The quick start: {shell.command_line('domainbed-fair', 'sweep', *argv)}")
         args = parser.parse_args(argv)
     if not args.output_dir and args.datasets:
@@ -61,6 +66,7 @@ def make_parser() -> flags.Parser:
     parser.add_argument(
         "--test_envs", "--test_env", nargs="+", help="hold out only these, in turn (default: each)"
     )
+    parser.add_argument("--source_envs", nargs="+", help="train on these alone, and test on all the others")
     parser.add_argument(
         "--folds", type=int, metavar="K", help="hold the domains out in K sets (default: 5, above 8 domains)"
     )

@@ -41,6 +41,14 @@ class Layout:
 
 def layout_of(domains: tuple[str, ...], args: JobArgs, shape: SweepShape) -> Layout:
     named = {environment_index(env, domains) for env in shape.test_envs}
+    if sources := {environment_index(env, domains) for env in shape.source_envs}:
+        if named or args.forward or args.folds is not None:
+            raise UserError(
+                "--source_envs holds out all other domains; drop --test_envs, --folds and --forward"
+            )
+        if len(sources) == len(domains):
+            raise UserError("--source_envs names every domain, and leaves none to test on")
+        return Layout([tuple(env for env in range(len(domains)) if env not in sources)], [], has_pairs=False)
     if args.forward:
         if args.folds is not None:
             raise UserError("--folds would train on later domains, which --forward forbids; give only one")

@@ -23,9 +23,11 @@ from domainbed_fair.generators.base import FirstStage
 from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest, seed_from
+from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
+from domainbed_fair.optim.optimization import cycle_rates
 from domainbed_fair.optim.replay import Replayer
 from domainbed_fair.records.runs import FORMAT_VERSION, OUT, Record, Run
 from domainbed_fair.training import own_metrics
@@ -91,10 +93,13 @@ class Training:
         self.algorithm.train()
         # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
         replayed = self.data.cuda_graphs and self.algorithm.REPLAYED and self.data.kind != "image"
-        replayer = Replayer(self.algorithm, self.device, enabled=replayed)
+        cycles = self.job.hparams["lr_cycles"]
+        replayer = Replayer(self.algorithm, self.device, enabled=replayed and not cycles)
         terms: dict[str, list[Any]] = collections.defaultdict(list)
         started, previous = time.perf_counter(), first - 1
         for step in progress(range(first, self.steps), self.job.algorithm_name):
+            if cycles:
+                cycle_rates(self.algorithm, cycles * step / self.steps)
             phase = self.algorithm.phase() if replayer.enabled else None
             batch, unlabeled = next(batches)
             for name, value in replayer(phase, self._step, batch, unlabeled).items():
@@ -144,7 +149,7 @@ class Training:
         for name, function in self.metrics.items():
             columns[name] = own_metrics.measure(function, splits, probabilities)
         names = (f"env{env}_{part}" for env in range(len(splits.sizes) // 2) for part in ("in", "out"))
-        return {
+        return self._teacher_errors(found["counts"]) | {
             f"{split}_{name}": values[index]
             for index, split in enumerate(names)
             for name, values in columns.items()
@@ -226,6 +231,17 @@ class Training:
             "step_time": step_time,
             **self.evaluate(),
             **self._frontier(),
+        }
+
+    def _teacher_errors(self, by_split: np.ndarray) -> Record:
+        """Of a model that teaches itself, by group and label, on the sources' validation rows."""
+        if not isinstance(self.algorithm, algorithms._FixMatch):
+            return {}
+        counts = by_split[[2 * env + OUT for env in self.sources]].sum(0)
+        sizes = counts.sum(2)
+        return {
+            f"teacher_error_z{z}_y{y}": float(1 - counts[z, y, y] / sizes[z, y])
+            for z, y in np.argwhere(sizes >= LEAST_ROWS)
         }
 
     def _frontier(self) -> Record:
