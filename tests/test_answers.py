@@ -99,7 +99,7 @@ def test_the_kit(sweeps, tmp_path):
     if shutil.which("pdflatex"):
         inputs = "".join(rf"\input{{tables/{table.name}}}\par " for table in tables)
         (tmp_path / "paper.tex").write_text(
-            rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{inputs}\end{{document}}"
+            rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{inputs}\end{{document}}"
         )
         subprocess.run(
             ["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, capture_output=True

@@ -14,6 +14,7 @@ import domainbed_fair
 from domainbed_fair import metrics
 from domainbed_fair.correction.notions import People
 from domainbed_fair.intervals import Sample
+from domainbed_fair.lib import outputs
 
 FLAGS = {"score": "risk", "label": "repaid=yes", "sensitive": ["sex", "age>=50"], "domain": "region"}
 ARGUMENTS = ["--score", "risk", "--label", "repaid=yes", "--sensitive", "sex", "--domain", "region"]
@@ -220,3 +221,50 @@ def test_refusals(tmp_path, change, flags, cause):
     assert cause in refusal(
         "audit", "--input", write_table(scored(300).assign(**change), tmp_path), *ARGUMENTS, *flags
     )
+
+
+def audited(frame, folder, *flags):
+    path = write_table(frame, folder)
+    outcome = run(
+        "audit", "--input", path, "--prediction", "said", "--sensitive", "sex", "--domain", "region", *flags
+    )
+    return outcome.code, " ".join((outcome.out + outcome.err).split())
+
+
+def by_rates(*cells):
+    """Each cell is a region, a sex, its rows, and the share of them that are positive."""
+    return pd.concat(
+        pd.DataFrame(
+            {"region": region, "sex": sex, "said": np.where(np.arange(rows) < share * rows, "yes", "no")}
+        )
+        for region, sex, rows, share in cells
+    )
+
+
+def test_a_failure_of_all_rows_together_is_told_and_guarded(tmp_path):
+    frame = by_rates(
+        ("a", "f", 9000, 0.3), ("a", "m", 1500, 0.3), ("b", "f", 1500, 0.8), ("b", "m", 9000, 0.8)
+    )
+    code, text = audited(frame, tmp_path, "--exit_on", "fail")
+    assert code == 1 and "by domain: 2 pass. All rows together: fail" in text
+    assert "The group 'f' is decided positive least often" in text
+    assert "rename it" in audited(frame.replace("a", "(all)"), tmp_path)[1]
+
+
+def test_missing_decisions_cannot_make_a_pass(tmp_path):
+    frame = by_rates(("a", "f", 2000, 0.5), ("a", "m", 2000, 0.5))
+    assert audited(frame, tmp_path, "--exit_on", "unclear")[0] == 0
+    gaps = by_rates(("a", "f", 1000, 0)).assign(said=None)
+    code, text = audited(pd.concat([frame, gaps]), tmp_path, "--exit_on", "unclear")
+    assert code == 1 and "33% of 'f', 0% of 'm' have none" in text
+    code, text = audited(
+        pd.concat([frame, frame.assign(region="b", said=None)]), tmp_path, "--exit_on", "unclear"
+    )
+    assert code == 1 and "1 unclear (b), 1 pass" in text
+
+
+def test_the_top_of_the_page_names_groups_that_were_not_measured(tmp_path):
+    frame = by_rates(("a", "f", 2000, 0.5), ("a", "m", 2000, 0.5), ("a", "x", 19, 0))
+    audited(frame, tmp_path, "--html", tmp_path / "page.html")
+    assert "Too small to measure" in (tmp_path / "page.html").read_text().partition("</dl>")[0]
+    assert not outputs.may_replace(tmp_path / "page.html", outputs.REPORT)

@@ -1,5 +1,6 @@
 """The figures of an audit: for each attribute and domain, the groups' rates, the metrics and a verdict."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from domainbed_fair.readers.cells import Categories
 CSV_COLUMNS = ["attribute", "domain", "metric", "value", "low", "high", "verdict"]
 NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 MOST_ROWS_NEEDED = 1e9
+UNEVEN_GAPS = 0.05  # between two groups' shares of rows with no decision
 
 
 class Figure(NamedTuple):
@@ -33,14 +35,21 @@ class Finding:
     figures: dict[str, Figure] = field(default_factory=dict)  # by metric
     groups: dict[str, dict[str, Figure]] = field(default_factory=dict)  # each one's rows and rates
     too_small: list[str] = field(default_factory=list)
+    undecided: dict[str, float] = field(default_factory=dict)  # each group's share of rows with no decision
+
+    @property
+    def has_uneven_gaps(self) -> bool:
+        return max(self.undecided.values(), default=0) - min(self.undecided.values(), default=0) > UNEVEN_GAPS
 
     def verdict(self, level: float) -> str:
-        return verdict_of(self.figures["dp"].low, self.figures["dp"].high, level)
+        """Rows with no decision may be those that were turned away, so they can keep it from a pass."""
+        verdict = verdict_of(self.figures["dp"].low, self.figures["dp"].high, level)
+        return "unclear" if verdict == "pass" and self.has_uneven_gaps else verdict
 
     def rows_needed(self, level: float) -> int | None:
         """In all, for an unclear verdict: where the interval would clear the level if the ratio stayed."""
         value, low, high = self.figures["dp"]
-        if self.verdict(level) != "unclear" or math.isnan(value) or value == level:
+        if self.verdict(level) != "unclear" or math.isnan(value) or value == level or low >= level:
             return None
         near = low if value > level else high
         # An interval that is cut off at 1 is as wide on that side as on the other.
@@ -89,10 +98,17 @@ def _findings(decided: Decided, attribute: str, groups: Categories, domains: Cat
         _add(findings, decided, np.flatnonzero(has_group), groups, domains, labelled=False)
     if decided.y is not None and (rows := np.flatnonzero(has_group & (decided.y >= 0))).size:
         _add(findings, decided, rows, groups, domains, labelled=True)
-    for finding in findings:
+    undecided = decided.undecided[attribute]
+    if domains is not decided.domains:
+        undecided = undecided.sum(0, keepdims=True)
+    everyone = undecided.copy()
+    np.add.at(everyone, (domains.codes[has_group], groups.codes[has_group]), 1)
+    for finding, lacking, counts in zip(findings, undecided, everyone, strict=True):
+        large = np.flatnonzero(counts >= LEAST_ROWS)
+        finding.undecided = {groups.names[code]: lacking[code] / counts[code] for code in large}
         finding.figures.setdefault("dp", Figure(math.nan))
         finding.figures = {name: finding.figures[name] for name in metrics.METRICS if name in finding.figures}
-    return [finding for finding, size in zip(findings, domains.counts(), strict=True) if size]
+    return list(itertools.compress(findings, domains.counts() + undecided.sum(1)))
 
 
 def _add(

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from domainbed_fair.auditing.findings import Figure, Finding
-from domainbed_fair.auditing.reading import EVERYONE, AuditArgs, Decided
+from domainbed_fair.auditing.reading import AuditArgs, Decided
 from domainbed_fair.lib.errors import listed
 from domainbed_fair.lib.job_args import FEW_DOMAINS, LEAST_ROWS
 from domainbed_fair.metrics import METRICS
 from domainbed_fair.reporting import pages
-from domainbed_fair.reporting.tables import Cell, Grid, formatted
+from domainbed_fair.reporting.tables import DP_IN_WORDS, Cell, Grid, formatted, level_in_words
 
 SHOWN = ("dp", "acc", "eo_diff")
 RATE_TITLES = {
@@ -61,30 +61,52 @@ class Presentation:
     @property
     def meaning(self) -> str:
         return (
-            "DP is the lowest group's rate of positive decisions over the highest group's. A domain "
-            "passes if its "
-            f"95% interval lies at or above {self.level:g}, and fails if it lies below."
+            f"{DP_IN_WORDS} A domain passes if its 95% interval lies at or above "
+            f"{level_in_words(self.level)}, "
+            "and fails if it lies below."
         )
 
     def conclusions(self) -> Iterator[str]:
-        for attribute, findings in self.by_attribute.items():
-            judged = judged_of(findings)
-            if judged[0].domain == EVERYONE:
-                yield (
-                    f"{attribute}: {judged[0].verdict(self.level)}, with DP "
-                    f"{_with_bounds(judged[0].figures['dp'], 'dp')}."
-                )
-                continue
-            named = {
-                verdict: [f.domain for f in judged if f.verdict(self.level) == verdict]
-                for verdict in ("fail", "unclear", "pass")
+        for attribute, (*domains, everyone) in self.by_attribute.items():
+            pooled = f"{everyone.verdict(self.level)}, with DP {_with_bounds(everyone.figures['dp'], 'dp')}"
+            if domains:
+                yield f"{attribute}, by domain: {self._tally(domains)}. All rows together: {pooled}."
+            else:
+                yield f"{attribute}: {pooled}."
+            rates = {
+                group: own["selection_rate"].value
+                for group, own in everyone.groups.items()
+                if "selection_rate" in own
             }
-            parts = [
-                f"{len(domains)} {verdict}" + (f" ({listed(domains, 5)})" if verdict != "pass" else "")
-                for verdict, domains in named.items()
-                if domains
-            ]
-            yield f"{attribute}, in {len(judged)} domains: {', '.join(parts)}."
+            if len(set(rates.values())) > 1 and everyone.verdict(self.level) != "pass":
+                yield f"The group {min(rates, key=rates.__getitem__)!r} is decided positive least often."
+            yield from self._unjudged(attribute, [*domains, everyone])
+
+    def _tally(self, findings: Sequence[Finding]) -> str:
+        parts = []
+        for verdict in "fail", "unclear", "pass":
+            if names := [finding.domain for finding in findings if finding.verdict(self.level) == verdict]:
+                parts.append(
+                    f"{len(names)} {verdict}" + (f" ({listed(names, 5)})" if verdict != "pass" else "")
+                )
+        return ", ".join(parts)
+
+    def _unjudged(self, attribute: str, findings: Sequence[Finding]) -> Iterator[str]:
+        small = collections.defaultdict(list)
+        for finding in findings:
+            for group in finding.too_small:
+                small[group].append(finding.domain)
+        for group, domains in small.items():
+            yield f"Too small to measure (under {LEAST_ROWS} rows): the group {group!r} in {listed(domains)}."
+        if uneven := [finding for finding in findings if finding.has_uneven_gaps]:
+            shares = listed([f"{share:.0%} of {group!r}" for group, share in uneven[-1].undecided.items()])
+            places = listed([finding.domain for finding in uneven], 5)
+            yield (
+                f"Decisions are missing unevenly, so there is no pass in {places}. In the last, {shares} "
+                "have none."
+            )
+        if lacking := (self.decided.attributes[attribute].codes < 0).sum():
+            yield f"Left out {lacking:,} rows with no group."
 
     def write_page(self, path: Path, name: str) -> None:
         sections = [
@@ -130,16 +152,6 @@ class Presentation:
             grid.rows.append(
                 [*map(Cell.of, [finding.domain, _rows(finding.rows), *figures, self._verdict(finding)])]
             )
-        small = collections.defaultdict(list)
-        for finding in findings:
-            for group in finding.too_small:
-                small[group].append(finding.domain)
-        grid.notes = [
-            f"Too small to measure (under {LEAST_ROWS} rows): the group {group!r} in {listed(domains)}."
-            for group, domains in small.items()
-        ]
-        if lacking := (self.decided.attributes[attribute].codes < 0).sum():
-            grid.notes.append(f"Left out {lacking:,} rows with no group.")
         return grid
 
     def _rates(self, attribute: str, findings: Sequence[Finding], brief: bool = False) -> Grid:
@@ -162,11 +174,6 @@ class Presentation:
                 ]
                 grid.rows.append([*map(Cell.of, texts)])
         return grid
-
-
-def judged_of(findings: Sequence[Finding]) -> list[Finding]:
-    """The domains' own findings or, with no domains, those of all rows."""
-    return [finding for finding in findings if finding.domain != EVERYONE] or list(findings)
 
 
 def _with_bounds(figure: Figure, metric: str) -> str:

@@ -1,6 +1,7 @@
 """A table of anyone's scores or predictions, under the flags of `audit`."""
 
 import dataclasses
+import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,7 @@ class Decided:
     weight: np.ndarray | None
     unit: np.ndarray | None
     account: list[str]  # how the table was understood
+    undecided: dict[str, np.ndarray]  # by attribute: the rows with no decision, by domain × group
 
 
 def read_decided(rows: Any, args: AuditArgs) -> Decided:
@@ -96,14 +98,19 @@ class _Reading(RoleTable):
         self.mark = args.decimal or everything.decimal_mark([*numeric, *compared], table.delimiter)
 
         attributes = {spec: self.read([self._role(spec)]) for spec in args.sensitive}
-        if args.intersect and len(attributes) > 1:
-            attributes[" & ".join(attributes)] = intersections(list(attributes.values()))
+        if args.intersect and len(specs := tuple(attributes)) > 1:
+            for together in *itertools.combinations(specs, 2), specs:
+                attributes[" & ".join(together)] = intersections([attributes[spec] for spec in together])
         for name, groups in attributes.items():
             require_count([name], groups.counts(), "groups", MOST_GROUPS)
         domains = Categories(np.zeros(len(table), np.int32), (EVERYONE,))
         if args.domain:
             domains = self.read([self._role(spec) for spec in args.domain])
             require_count(args.domain, domains.counts(), "domains", MOST_DOMAINS, least=1)
+            if EVERYONE in domains.names:
+                raise UserError(
+                    f"a domain is called {EVERYONE!r}, which here means all rows together; rename it"
+                )
         label = self._with_positive(args.label, "label") if args.label else None
         labels = label.read(table[label.column]) if label else None
 
@@ -131,6 +138,14 @@ class _Reading(RoleTable):
         if not kept.any():
             raise UserError(f"no row is left. {'. '.join(account)}")
 
+        if labels and (lacking := (kept & (labels.codes < 0)).sum()):
+            account.append(f"{lacking:,} rows have no label, and count in no accuracy or error rate")
+        undecided = {}
+        for name, groups in attributes.items():
+            rows = ~has_decision & (domains.codes >= 0) & (groups.codes >= 0)
+            undecided[name] = np.zeros((len(domains.names), len(groups.names)), int)
+            np.add.at(undecided[name], (domains.codes[rows], groups.codes[rows]), 1)
+
         order = np.flatnonzero(kept)[np.argsort(domains.codes[kept], kind="stable")]
         decided = Decided(
             decisions[order],
@@ -142,11 +157,13 @@ class _Reading(RoleTable):
             None if weight is None else weight[order],
             units_of(table[args.unit], args.unit)[order] if args.unit else None,
             account,
+            undecided,
         )
         if decided.scores is not None:
             self._cut(decided, decided.scores)
         elif len(classes) == 2:
-            account.append(f"A decision is positive where {args.prediction!r} says {classes[1]!r}")
+            says = "holds" if Role.parse(args.prediction or "", table).operator else f"says {classes[1]!r}"
+            account.append(f"A decision is positive where {args.prediction!r} {says}")
         return decided
 
     def _role(self, spec: str) -> Role:
@@ -209,3 +226,7 @@ class _Reading(RoleTable):
         else:
             where = "is above 0.5" if rule.threshold is None else f"is {rule.threshold:g} or more"
         decided.account.append(f"A decision is positive where {name!r} {where}")
+        if not decided.decisions.any():
+            decided.account.append(
+                f"No row is positive: the scores run from {scores.min():g} to {scores.max():g}"
+            )

@@ -32,9 +32,10 @@ from domainbed_fair.records.runs import IN, OUT, Record, Run
 from domainbed_fair.reporting import marks
 from domainbed_fair.reporting.cards import write_card
 from domainbed_fair.reporting.experiments import Experiment
+from domainbed_fair.reporting.levels import at_level
 from domainbed_fair.reporting.results import AVERAGE, Results, find_row
 from domainbed_fair.reporting.summaries import checkpoint_line
-from domainbed_fair.reporting.tables import with_error
+from domainbed_fair.reporting.tables import formatted, with_error
 from domainbed_fair.training.jobs import Job, plan_job
 from domainbed_fair.training.loop import Training
 from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
@@ -127,12 +128,17 @@ def _own_code(run: Run, sweep: Sweep) -> str | None:
 
 
 def _evidence(experiment: Experiment, label: str, args: ExportArgs) -> list[str]:
-    """What the algorithm's row showed, at the level that it was trained with."""
+    """What the algorithm's row showed."""
     alone = dataclasses.replace(experiment, rows={label: experiment.rows[label]})
     results = Results(alone, "training_domain", Criterion(args.criterion, args.fairness_metric))
-    if args.fairness_level is not None or results.is_empty:
+    if results.is_empty:
         return experiment.caveats
     accuracy, ratio = (with_error(results, label, AVERAGE, metric) for metric in ("acc", "dp"))
+    if args.fairness_level is not None:
+        accuracy, ratio = (
+            formatted(at_level(results, label, metric, args.fairness_level), metric)
+            for metric in ("acc", "dp")
+        )
     return [
         f"In its sweep, this algorithm had an accuracy of {accuracy}% and a DP of {ratio} on domains that it "
         f"never saw ({results.names(results.envs)}).",

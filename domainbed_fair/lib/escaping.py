@@ -33,7 +33,7 @@ def latex(text: str) -> str:
 
 
 def markdown(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|~&#$!:@]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\`*\[\]<>|~&#$!@]|:(?! |$)|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
 
 
 def terminal(text: str) -> str:

@@ -175,7 +175,11 @@ def _is_report(path: Path) -> bool:
     first_release = rb"\s*<!doctype html>.{0,600}<title>Fairness and accuracy on unseen domains<"
     if b'name="generator"' not in head(path):
         return bool(re.match(first_release, head(path), re.DOTALL))
-    return _is_sealed(path, "<!doctype html>")
+    return _is_sealed(path, "<!doctype html>") and not _is_audit_page(path)
+
+
+def _is_audit_page(path: Path) -> bool:
+    return b"<title>Fairness audit of " in head(path) and _is_sealed(path, "<!doctype html>")
 
 
 def card_of(model: Path) -> Path:
@@ -229,6 +233,7 @@ SAMPLE_PICTURES = Kind("sample pictures", _is_sample_grid)
 MODEL = Kind("model", model_info)
 FIGURE = Kind("figure", _is_figure)
 REPORT = Kind("report", _is_report)
+AUDIT_PAGE = Kind("audit page", _is_audit_page)
 CARD = Kind("model card", lambda path: _is_sealed(path, "## Model card"))
 LATEX_TABLE = Kind("table", lambda path: _is_sealed(path, "%", "%", ""))
 # Its second field, after the version, is the producer's name.

@@ -14,6 +14,8 @@ from domainbed_fair.reporting.pages import Span
 from domainbed_fair.reporting.results import AVERAGE, Results, metric_named, title_of
 from domainbed_fair.reporting.tables import formatted, with_error
 
+DEVIATIONS_95 = 1.96
+
 
 class Advice:
     """It goes by DP and the level, unless the criterion imposes another metric."""
@@ -58,6 +60,14 @@ class Advice:
             bounds = Sample(totals, squares, counts.sum((2, 3)) >= LEAST_ROWS).parity()
             low, high = mean_where_defined(np.array(bounds), 1).tolist()
             value = self.results.estimate(label, env, "dp").mean
+            if len(choices) > 1:  # the trials' models differ too
+                between = (
+                    DEVIATIONS_95
+                    * np.std([choice.value("dp") for choice in choices], ddof=1)
+                    / len(choices) ** 0.5
+                )
+                low = float(np.fmax(value - np.hypot(value - low, between), 0))
+                high = float(np.fmin(value + np.hypot(high - value, between), 1))
             verdict = "unclear" if math.isnan(value) else verdict_of(low, high, self.results.level)
             spans.append(Span(self.results.name(env), value, low, high, verdict))
         return spans
@@ -78,8 +88,12 @@ class Advice:
             said = [f"Take {best}: of those that clearly beat a blind guess, it has the best {title}."]
         elif self._meets(best):
             which = "only one" if sum(map(self._meets, self.ranking)) == 1 else "most accurate"
-            what = "holds DP {:g} across the domains" if self._holds(best) else "reaches DP {:g} on average"
-            said = [f"Take {best}: it is the {which} that {what.format(results.level)}."]
+            what = f"reaches DP {results.level:g} on average"
+            if self._holds(best) and not all(
+                self._holds(label) for label in self.ranking if self._meets(label)
+            ):
+                what += ", and is seldom or never clearly below it"
+            said = [f"Take {best}: it is the {which} that {what}."]
         else:
             said = [f"No algorithm reaches DP {results.level:g} on average. {best} comes nearest."]
         said.append(

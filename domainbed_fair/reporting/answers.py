@@ -50,7 +50,8 @@ def _experiment(
     labels = [*advice.ranking, *others]
     hidden = len(labels[BEST_FEW:]) if is_brief else 0
     labels = [*labels[: len(labels) - hidden], *([] if is_brief else [MAJORITY])]
-    grid = Grid(f"{experiment.name} in {experiment.sweep.name}, selected by {RULES[results.rule]}")
+    place = "" if experiment.sweep.name == experiment.name else f" in {experiment.sweep.name}"
+    grid = Grid(f"{experiment.name}{place}, selected by {RULES[results.rule]}")
     for by_domain in True, False:
         grid.header, grid.rows = tables.summary_rows(results, advice.marks, labels, shown, by_domain)
         if render.width_of(grid) <= width:
@@ -67,10 +68,30 @@ def _experiment(
             "",
             notes=[
                 " ".join(advice.sentences()),
+                *_at_the_level_asked(results),
                 *levels.sentences(results, advice.best),
                 *_next_command(results, advice.best, is_one_of_many, width),
             ],
         )
+
+
+def _ran_at_another_level(results: Results, label: str) -> bool:
+    if not levels.has_dial(results, label, "dp"):
+        return False
+    return levels.with_outlook(results, label)[0].run.header["outlook"]["level"] != results.level
+
+
+def _at_the_level_asked(results: Results) -> Iterator[str]:
+    for label in results.cells:
+        if _ran_at_another_level(results, label):
+            accuracy, ratio = (
+                tables.formatted(levels.at_level(results, label, metric, results.level), metric)
+                for metric in ("acc", "dp")
+            )
+            yield (
+                f"Exported with --fairness_level {results.level:g}, {label} would have had accuracy "
+                f"{accuracy}% and DP {ratio}."
+            )
 
 
 def _next_command(results: Results, best: str | None, is_one_of_many: bool, width: int) -> list[str]:
@@ -84,5 +105,8 @@ def _next_command(results: Results, best: str | None, is_one_of_many: bool, widt
     flags += ["--dataset", experiment.name] if is_one_of_many else []
     flags += ["--fairness_metric", criterion.fairness_metric] if criterion.fairness_metric else []
     flags += ["--criterion", criterion.name] if criterion.name != "fair" else []
+    flags += ["--selection", results.rule] if results.rule != "training_domain" else []
+    if _ran_at_another_level(results, best):
+        flags += ["--fairness_level", f"{results.level:g}"]
     flags += ["--algorithm", best, "--all_domains", "--output", "model.safetensors"]
     return ["Next:", *map(render.Command, shell.command_lines(width, "domainbed-fair", "export", *flags))]

@@ -47,13 +47,20 @@ def _purpose(info: Mapping[str, Any]) -> list[str]:
         if info.get("threshold")
         else "the likeliest class"
     )
+    sensitive = " and ".join(role["column"] for role in info["schema"].get("sensitive", []))
+    use_of_group = "It does not read a row's group."
+    if info["hparams"].get("sensitive_input"):
+        use_of_group = "It reads a row's group."
+    elif "outlook" in info:
+        use_of_group += " It estimates the group from the inputs, and acts on that estimate."
     trained_on = f"without {listed(info['held_out'])}" if info["held_out"] else "on every domain"
     return [
         f"It predicts {column}{listed(classes)}.{positive}",
         f"Algorithm: {info['algorithm']}, trained on {info['dataset']}, {trained_on}.",
         f"Inputs: {'images' if 'backbone' in info['hparams'] else listed(sorted(names), MOST_NAMED)}.",
-        f"Groups: {listed(info['groups'], MOST_NAMED)}. It "
-        f"{'reads' if info['hparams'].get('sensitive_input') else 'does not read'} a row's group.",
+        f"Groups{f' of {sensitive}' if sensitive else ''}: {listed(info['groups'], MOST_NAMED)}. "
+        f"{use_of_group}",
+        *(["It was trained and measured with row weights."] if info["data"].get("weighted") else []),
         f"Decision: {rule}.",
     ]
 

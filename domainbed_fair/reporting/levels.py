@@ -35,6 +35,12 @@ def has_dial(results: Results, label: str, metric: str) -> bool:
     return np.ptp(np.nan_to_num(curve(results, label, metric))) > 0
 
 
+def at_level(results: Results, label: str, metric: str, level: float) -> float:
+    """The mean over held-out domains and trials."""
+    values = [at_levels(choice, metric, np.array([level]))[0] for choice in with_outlook(results, label)]
+    return float(mean_where_defined(np.array(values)))
+
+
 def sentences(results: Results, preferred: str | None = None) -> list[str]:
     """From the median of a row's outlooks: of the preferred row if it has any, and otherwise of each."""
     lines = []
@@ -51,5 +57,5 @@ def sentences(results: Results, preferred: str | None = None) -> list[str]:
             ranges = [outlook[name] for outlook in outlooks if outlook[name]]
             typical[name] = np.median(ranges, 0).tolist() if ranges else []
         some = f", in {len(short)} of its {len(outlooks)} jobs" if 0 < len(short) < len(outlooks) else ""
-        lines.append(f"{label}{some}: {' '.join(frontier.sentences(typical))}")
+        lines.append(f"What {label} said before it was tested{some}: {' '.join(frontier.sentences(typical))}")
     return lines

@@ -93,9 +93,10 @@ def latex(blocks: Iterable[Block]) -> str:
 
 
 def latex_table(grid: Grid) -> str:
-    """One `tabular` for `\\input`, with its title and notes as comments. It needs the booktabs package."""
+    """For `\\input`: one `tabular` that fits the line, with its title and notes as comments."""
     comments = (f"% {escaping.latex(' '.join(line.split()))}" for line in (grid.title, *grid.notes))
-    return "\n".join([*comments, *_tabulars(grid, sys.maxsize)])
+    shrunk_to_fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    return "\n".join([*comments, shrunk_to_fit, *_tabulars(grid, sys.maxsize)]) + "}"
 
 
 def _tabulars(grid: Grid, width: int) -> Iterator[str]:

@@ -23,6 +23,10 @@ from domainbed_fair.reporting.results import (
 )
 from domainbed_fair.reporting.sampling import margin_of, share_interval
 
+DP_IN_WORDS = (
+    "DP, or demographic parity, is the lowest group's rate of positive decisions over the highest group's."
+)
+
 
 @dataclass(frozen=True)
 class Figure:
@@ -295,3 +299,7 @@ def mark_meanings(grid: Grid) -> list[str]:
 
 def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def level_in_words(level: float) -> str:
+    return "0.8, the four-fifths rule" if level == 0.8 else f"{level:g}"

@@ -19,7 +19,7 @@ from domainbed_fair.reporting.results import (
     metric_named,
     title_of,
 )
-from domainbed_fair.reporting.tables import formatted, setting_of, with_error
+from domainbed_fair.reporting.tables import DP_IN_WORDS, formatted, level_in_words, setting_of, with_error
 
 LIMITS = [
     "A domain that is unlike all of these may fare otherwise.",
@@ -48,19 +48,16 @@ def first_screen(results: Results, advice: Advice) -> dict[str, list[str]]:
         "whose labels it never "
         f"saw ({results.names(results.envs)}), with {results.label_counts.sum():,} test rows in all.",
         f"They read {listed(experiment.inputs, MOST_NAMED)}." if experiment.inputs else "",
-        f"Setting: {setting_of(results)}.",
+        "The parts that a model learned from are its sources.",
     ]
-    meaning = (
-        "DP is the lowest group's rate of positive decisions over the highest group's: 1 is parity, "
-        "and the level "
-        f"asked for is {results.level:g}."
-    )
+    meaning = f"{DP_IN_WORDS} 1 is parity, and the level asked for is {level_in_words(results.level)}."
     data_notes = notes.on_the_data(results, [advice.metric, "acc"])
     return {
         "What was tested": tested,
         "Which model to take": [*advice.sentences(), meaning],
         "On the next domain": levels.sentences(results, advice.best),
         "About the data": [note for note in data_notes if note not in experiment.roles],
+        "Technical setting": [f"{setting_of(results)}."],
         "What this does not show": LIMITS,
     }
 

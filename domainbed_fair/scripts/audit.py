@@ -43,7 +43,7 @@ def main(argv: flags.Argv) -> int:
     if given.csv:
         outputs.check(given.csv, outputs.audit(findings.CSV_COLUMNS), [given.input])
     if given.html:
-        outputs.check(given.html, outputs.REPORT, [given.input])
+        outputs.check(given.html, outputs.AUDIT_PAGE, [given.input])
     if given.csv and given.html and given.csv.resolve() == given.html.resolve():
         raise UserError(f"--csv and --html would both write {given.csv}; choose another name")
     args = reading.AuditArgs.of(vars(given))
@@ -55,7 +55,7 @@ def main(argv: flags.Argv) -> int:
     if given.html:
         presentation.write_page(given.html, given.input.name)
     print(render.text(presentation.grids()))
-    verdicts = {finding.verdict(args.fairness_level) for finding in presenting.judged_of(found)}
+    verdicts = {finding.verdict(args.fairness_level) for finding in found}
     return int(not verdicts.isdisjoint(FAILING.get(given.exit_on, ())))
 
 

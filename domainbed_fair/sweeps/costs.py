@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from domainbed_fair import networks
 from domainbed_fair.lib.job_args import FEW_DOMAINS, SweepShape, tested_envs
 from domainbed_fair.sweeps.folds import DEFAULT_FOLDS
 from domainbed_fair.training.jobs import Job
@@ -10,6 +11,7 @@ from domainbed_fair.training.jobs import Job
 START_SECONDS = 0.1
 STEP_SECONDS = 1e-3  # before any row
 TRAINING_SECONDS = {"table": 1.2e-6, "small_image": 4e-4, "image": 0.25}  # for each row of a step
+FULL_SIZE, RESNET18_SHARE = 224, 0.3  # the rate for images is ResNet-50's at this size
 SCORING_SHARE = 0.4  # of the time that it takes to train on a row
 TREE_SECONDS = 2e-5  # for each training row
 MANY_FITS = 5  # of a fair tree method, against plain boosting
@@ -36,6 +38,9 @@ def _seconds(job: Job) -> float:
         fits = MANY_FITS if "fair_notion" in job.hparams else 1
         return START_SECONDS + fits * TREE_SECONDS * job.rows
     a_row, sources = TRAINING_SECONDS[job.kind], job.domains - len(job.held_out)
+    if job.kind == "image":
+        a_row *= (job.hparams["image_size"] / FULL_SIZE) ** 2
+        a_row *= RESNET18_SHARE if networks.backbone_name(job.hparams) == "resnet18" else 1
     rows = (
         job.hparams["batch_size"] * sources
         if "batch_size" in job.hparams
