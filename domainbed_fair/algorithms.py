@@ -531,6 +531,7 @@ class FEDORA_NoFair(ERM, replayed=True):
         "inv_lambda": Choice([0.1, 1.0, 10.0], default=1.0),  # λ₁ at the start
         "inv_dual_lr": Choice([0.01, 0.05, 0.1], default=0.05),  # η₁
         "hue_turn": 0.0,  # turns each sample's hue by up to this share of a circle; not in the paper
+        "style_reach": 0.0,  # beyond the sources' styles, in distances between two; not in the paper
         "lambda_max": 20.0,
     }
     TRANSFORMATION: ClassVar[type[StyleTransformation]] = Transformation
@@ -545,7 +546,7 @@ class FEDORA_NoFair(ERM, replayed=True):
         self.generator.fit(train)
 
     def objective(self, batch: Batch) -> Terms:
-        new_x, new_z = self.generator(batch.x, batch.z)
+        new_x, new_z = self.generator(batch.x, batch.z, self.hparams["style_reach"])
         if self.hparams["hue_turn"] and not self.hparams.data.is_table:
             new_x = augment.turn_hue(new_x, self.hparams["hue_turn"])
         logits, new_logits = self.predict(torch.cat([batch.x, new_x])).chunk(2)
@@ -796,12 +797,15 @@ class FATDM(ERM, replayed=True):
 class ERM_WeakView(ERM, replayed=True):
     """ERM on the weak view, which the self-training methods learn from: their fair control."""
 
+    HPARAMS = {"views": Option(list(augment.VIEWS), default="fixmatch")}
+
     @classmethod
     def unsupported(cls, data: DataInfo) -> str | None:
         return "needs images" if data.is_table else None
 
     def objective(self, batch: Batch) -> Terms:
-        return super().objective(batch.with_x(augment.weak_view(batch.x, self.hparams.data)))
+        weak = augment.VIEWS[self.hparams["views"]].weak(batch.x, self.hparams.data)
+        return super().objective(batch.with_x(weak))
 
 
 class LAFTR(ERM, replayed=True):
@@ -836,14 +840,16 @@ class LAFTR(ERM, replayed=True):
         return self.also_train(network)
 
     def objective(self, batch: Batch) -> Terms:
+        return self.supervised(self.featurizer(batch.x), batch)
+
+    def supervised(self, features: Tensor, batch: Batch) -> Terms:
         self.reversal = (self.steps * (5 / self.hparams.data.total_steps)).tanh()
         self.steps += 1
-        features = self.featurizer(batch.x)
         nll = F.cross_entropy(self.classifier(features), batch.y)
         fair_loss = self.adversary_loss(losses.reverse_gradient(features, self.reversal), batch)
-        transfer = self.transfer(features, batch)
-        loss = nll + self.hparams["fair_weight"] * fair_loss + transfer["transfer_loss"]
-        return {"loss": loss, "nll": nll, "fair_loss": fair_loss, **transfer}
+        transfer = self.transfer_loss(features, batch)
+        loss = nll + self.hparams["fair_weight"] * fair_loss + transfer
+        return {"loss": loss, "nll": nll, "fair_loss": fair_loss, "transfer_loss": transfer}
 
     def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
         data = self.hparams.data
@@ -852,8 +858,8 @@ class LAFTR(ERM, replayed=True):
             misses, batch.y * data.num_groups + batch.z, data.num_classes * data.num_groups
         )
 
-    def transfer(self, features: Tensor, batch: Batch) -> Terms:
-        return {"transfer_loss": features.new_zeros(())}
+    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        return features.new_zeros(())
 
 
 class CFair(LAFTR, replayed=True):
@@ -894,14 +900,13 @@ class _DomainAdversary(LAFTR):
         self.sides = 2 if data.adapting else data.num_domains
         self.domain_adversary = self.adversary(self.sides)
 
-    def transfer(self, features: Tensor, batch: Batch) -> Terms:
+    def transfer_loss(self, features: Tensor, batch: Batch) -> Tensor:
         side = batch.domain
         if batch.unlabeled is not None:
             features = torch.cat([features, self.featurizer(batch.unlabeled.x)])
             side = torch.cat([torch.zeros_like(batch.z), torch.ones_like(batch.unlabeled.z)])
         logits = self.domain_adversary(losses.reverse_gradient(features, self.reversal))
-        row_losses = F.cross_entropy(logits, side, reduction="none")
-        return {"transfer_loss": losses.balanced_mean(row_losses, side, self.sides)}
+        return losses.balanced_mean(F.cross_entropy(logits, side, reduction="none"), side, self.sides)
 
 
 class _FixMatch(LAFTR):
@@ -912,7 +917,7 @@ class _FixMatch(LAFTR):
         "target_weight": LogUniform(0.1, 10, default=1.0),
         "confidence": Choice([0.8, 0.9, 0.95], default=0.95),
         "warm_up": 0.5,  # the share of the steps that learn from labels alone
-        "views": Option(list(augment.VIEWS), default="fixmatch"),
+        **ERM_WeakView.HPARAMS,
     }
     VERSION = 2
 
@@ -925,24 +930,34 @@ class _FixMatch(LAFTR):
         return int(self.taken.count) >= self.hparams["warm_up"] * self.hparams.data.total_steps
 
     def objective(self, batch: Batch) -> Terms:
-        terms = super().objective(batch.with_x(self.views.labelled(batch.x, self.hparams.data)))
-        if self.phase():
-            for side, rows in ("source", batch), ("target", batch.unlabeled):
-                if rows is not None and (weight := self.hparams[f"{side}_weight"]):
-                    loss, by_cell = self.consistency(rows.x, rows.z)
-                    terms["loss"] = terms["loss"] + weight * loss
-                    terms["transfer_loss"] = terms["transfer_loss"] + weight * loss
-                    terms |= {f"{side}_consistency_{cell}": value for cell, value in by_cell.items()}
+        data, sides = self.hparams.data, {"source": batch, "target": batch.unlabeled} if self.phase() else {}
+        taught = {side: rows for side, rows in sides.items() if rows and self.hparams[f"{side}_weight"]}
         self.taken.next()
+        teachers = [self.teacher(rows.x) for rows in taught.values()]
+        # One pass, so that batch normalisation treats all rows alike, as it will at prediction.
+        views = [
+            self.views.weak(batch.x, data),
+            *(self.views.strong(rows.x, data) for rows in taught.values()),
+        ]
+        labelled, *students = self.featurizer(torch.cat(views)).split([len(view) for view in views])
+        terms = self.supervised(labelled, batch)
+        for (side, rows), teacher, student in zip(taught.items(), teachers, students, strict=True):
+            loss, by_cell = self.consistency(teacher, self.classifier(student), rows.z)
+            for name in "loss", "transfer_loss":
+                terms[name] = terms[name] + self.hparams[f"{side}_weight"] * loss
+            terms |= {f"{side}_consistency_{cell}": value for cell, value in by_cell.items()}
         return terms
 
-    def consistency(self, x: Tensor, z: Tensor) -> tuple[Tensor, Terms]:
+    @torch.no_grad()
+    def teacher(self, x: Tensor) -> Tensor:
+        logits = self.network.eval()(self.views.weak(x, self.hparams.data))
+        self.network.train()
+        return logits
+
+    def consistency(self, teacher: Tensor, student: Tensor, z: Tensor) -> tuple[Tensor, Terms]:
         """The loss, and its mean in each cell of a group and a pseudo-label."""
         data = self.hparams.data
-        with torch.no_grad():
-            weak = self.predict(self.views.teacher(x, data))
-        strong = self.predict(self.views.student(x, data))
-        row_losses, labels, confident = losses.pseudo_labels(weak, strong, self.hparams["confidence"])
+        row_losses, labels, confident = losses.pseudo_labels(teacher, student, self.hparams["confidence"])
         names = [f"z{group}_y{label}" for group, label in np.ndindex(data.num_groups, data.num_classes)]
         cells = z * data.num_classes + labels
         means = losses.cell_means(row_losses.detach(), cells, len(names))[0]

@@ -389,8 +389,8 @@ class Shapes3D(ImageDataset):
     """FCR's synthetic task: cube or cylinder; red or orange; one of four shifts. It needs no download."""
 
     ENVIRONMENTS = list(shapes.DOMAINS)
-    N_STEPS = 1600
-    CHECKPOINT_FREQ = 800
+    N_STEPS = 1000
+    CHECKPOINT_FREQ = 500
     KIND = "small_image"
     PHOTOGRAPHS = False
     HPARAMS = {"lr_cycles": 2, "views": Option(list(augment.VIEWS), default="zoom")}

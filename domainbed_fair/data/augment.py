@@ -70,22 +70,14 @@ def zoomed_view(x: Tensor, data: DataInfo) -> Tensor:
     return _warp(x, side, 0 * side, 0 * side, 0 * side, side, 0 * side)
 
 
-def plain_view(x: Tensor, data: DataInfo) -> Tensor:
-    return x
-
-
 class Views(NamedTuple):
-    """What self-training shows its model."""
+    """A self-training model learns labels on the weak view, and teaches them from there to the strong one."""
 
-    labelled: View
-    teacher: View
-    student: View
+    weak: View
+    strong: View
 
 
-VIEWS = {
-    "fixmatch": Views(weak_view, weak_view, strong_view),
-    "zoom": Views(plain_view, zoomed_view, plain_view),
-}
+VIEWS = {"fixmatch": Views(weak_view, strong_view), "zoom": Views(zoomed_view, lambda x, data: x)}
 
 
 def _redraw_columns(x: Tensor, encoding: TableEncoding) -> Tensor:

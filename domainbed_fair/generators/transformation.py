@@ -96,10 +96,17 @@ class StyleTransformation(Generator):
         self.reader = Reader(self.data, self.width)
         self.critics = nn.ModuleDict({"outer": Reader(self.data, self.width, expand=False)})
 
-    def forward(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """(x′, z′): the same content in a synthetic domain."""
+    def forward(self, x: Tensor, z: Tensor, reach: float = 0) -> tuple[Tensor, Tensor]:
+        """(x′, z′): the same content in a synthetic domain.
+
+        T knows the sources' styles only. With `reach`, x′ goes on by up to so many times the way to a second.
+        """
         content, z = self.regroup(self.encode_content(x), z)
-        return self.decode(content, self.style.vector(self.style.draw(x))), z
+        new_x = self.decode(content, self.style.vector(self.style.draw(x)))
+        if reach:
+            other = self.decode(content, self.style.vector(self.style.draw(x)))
+            new_x = new_x.lerp(other, reach * torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device))
+        return new_x, z
 
     def compose(self, semantic_from: Tensor, sensitive_from: Tensor, style: Tensor) -> Tensor:
         """An input with the semantic factor of one input, the sensitive factor of another, and a style."""

@@ -11,7 +11,7 @@ from domainbed_fair.model_selection import CLEARLY, Selected, blind_guess
 from domainbed_fair.reporting.results import Results
 
 SHAKY, CONSTANT, NO_GAIN, BALANCED, UNMEASURED, POOLED, PARTIAL, OUT_OF_REACH = "*!=~?+<^"
-ANCHORED, HUE_TURNED = "@&"
+ANCHORED, RESTYLED = "@&"
 MARKS = {
     SHAKY: f"a group has fewer than {LEAST_ROWS} predicted positives, so the fairness figure is shaky",
     CONSTANT: "a selected model gives nearly everyone the same answer",
@@ -22,7 +22,7 @@ MARKS = {
     PARTIAL: "a figure rests on fewer trials or domains than others in its column",
     OUT_OF_REACH: "the model said beforehand that its fairness level is out of reach",
     ANCHORED: "T has anchors that FEDORA's paper lacks; t_anchor 0 removes them",
-    HUE_TURNED: "T's images have a turned hue, which FEDORA's paper lacks; hue_turn 0 removes it",
+    RESTYLED: "hue_turn or style_reach changed T's samples, which FEDORA's paper does not do",
 }
 FEW_EXCEPTIONS = 0.1  # of the rows whose label is not the model's usual answer
 
@@ -92,6 +92,7 @@ class Marks:
 
 def _marks_of(choice: Selected) -> list[str]:
     hparams = choice.run.header.get("hparams", {})
+    has_pixels = "data_augmentation" in hparams
     applies = {
         CONSTANT: choice.constant,
         BALANCED: choice.by_balanced_accuracy,
@@ -99,7 +100,7 @@ def _marks_of(choice: Selected) -> list[str]:
         POOLED: choice.pooled,
         OUT_OF_REACH: not choice.run.header.get("outlook", {}).get("within_reach", True),
         ANCHORED: hparams.get("t_anchor"),
-        HUE_TURNED: hparams.get("hue_turn") and "data_augmentation" in hparams,  # which only images have
+        RESTYLED: hparams.get("style_reach") or (has_pixels and hparams.get("hue_turn")),
     }
     if (counts := choice.test_counts) is not None:
         predicted = counts.sum(1)
