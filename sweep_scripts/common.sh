@@ -9,5 +9,6 @@ launch() {
 }
 
 # FEDORA's paper: its 19 baselines, its method and ablations, and ours. Read the leave-one-domain-out tables.
+# Each script adds t_anchor 0, which gives the paper's T.
 paper=(--steps 8001 --algorithms ColorJitter ERM IRM GroupDRO Mixup MLDG CORAL MMD DANN CDANN DDG MBDG DDG_FC
   MBDG_FC EIIL FarconVAE FCR FTCS FATDM FEDORA FEDORA_NoEa FEDORA_NoT FEDORA_NoFair FEDORAPlus)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # FEDORAPlus against Fairlearn on seven tables, under parity and under equalized odds.
-# ATUS names the table of the American Time Use Survey; see docs/benchmark.md.
+# ATUS names the table of the American Time Use Survey; see docs/levels.md.
 source "$(dirname "$0")/common.sh"
 
 atus=("${ATUS:?set ATUS to the path of atus_pay.csv.xz}" --label 'weekly_earn>800' --sensitive sex --drop weight)

@@ -154,6 +154,8 @@ def test_utk_to_fairface(face_root):
         "20_1_1_2017",
         "24_0_1_20170116220224657 ",
         "30_1_2_2017",
+        "9_1_1_2017",
+        "70_0_0_2017",
         "39_1_20170116174525125",
     ]
     with tarfile.open(face_root / "UTKFace" / "UTKFace.tar.gz", "w:gz") as archive:
@@ -164,7 +166,7 @@ def test_utk_to_fairface(face_root):
     samples = load("UTKFairFace", face_root)
     utk = [(samples.classes[y], samples.groups[z]) for y, z in zip(samples.y[:3], samples.z[:3], strict=True)]
     assert utk == [("Male", "White"), ("Female", "Black"), ("Male", "Black")]
-    assert np.bincount(samples.domain).tolist() == [3, 8]
+    assert np.bincount(samples.domain).tolist() == [3, 4]
 
 
 def write_yfcc(folder, count=300):

@@ -56,13 +56,17 @@ def test_an_empty_group_is_skipped(notion):
 
 
 def test_a_running_gap_forgives_the_noise_of_small_batches():
-    def typical(momentum):
-        gap = RunningGap(
-            with_data({"fair_notion": "demographic_parity", "fair_momentum": momentum}, (1,), num_groups=2)
+    def typical(rows, momentum=None):
+        hparams = with_data(
+            {"fair_notion": "demographic_parity", "fair_momentum": momentum}, (1,), num_groups=2
         )
-        return np.mean([gap(3 * torch.randn(32, 2), *torch.randint(2, (2, 32))) for _ in range(300)])
+        gap = RunningGap(hparams, rows)
+        return np.mean([gap(3 * torch.randn(rows, 2), *torch.randint(2, (2, rows))) for _ in range(1000)])
 
-    assert typical(0.9) < typical(0) / 3
+    torch.manual_seed(0)
+    assert typical(32, momentum=0) > 4 * typical(1000)
+    assert typical(32) == close(typical(1000), rel=0.3)
+    assert typical(128) == close(typical(1000), rel=0.3)
 
 
 def test_multipliers_follow_the_recursion():
@@ -111,20 +115,21 @@ def test_sampled_mmd_is_unbiased():
     torch.manual_seed(0)
     parts = torch.randn(12, 6, 3) + torch.rand(12, 1, 1)
     exact = np.mean([losses.mmd_penalty(parts[list(pair)]) for pair in itertools.combinations(range(12), 2)])
-    assert np.mean([losses.mmd_penalty(parts) for _ in range(300)]) == close(exact, rel=0.005)
+    drawn = [losses.mmd_penalty(parts) for _ in range(1600)]
+    assert np.mean(drawn) == close(exact, abs=3 * np.std(drawn) / 40)
 
 
 def test_mmd_and_its_gradient():
     parts = [(torch.randn(9, 3) + shift).double().requires_grad_() for shift in range(3)]
 
     def kernel(a, b):
-        return sum(rbf_kernel(a.detach(), b.detach(), gamma=10.0**power).mean() for power in range(-3, 4))
+        values = sum(rbf_kernel(a.detach(), b.detach(), gamma=10.0**power) for power in range(-3, 4))
+        return values[~np.eye(9, dtype=bool)].mean() if a is b else values.mean()
 
     expected = np.mean(
         [kernel(a, a) + kernel(b, b) - 2 * kernel(a, b) for a, b in itertools.combinations(parts, 2)]
     )
     assert losses.mmd_penalty(torch.stack(parts)).item() == close(expected)
-    assert losses.mmd_penalty(torch.stack([parts[0], parts[0]])).item() == pytest.approx(0, abs=1e-12)
     assert torch.autograd.gradcheck(lambda *parts: losses.mmd_penalty(torch.stack(parts)), parts)
 
 
@@ -142,13 +147,26 @@ def test_between_group_variance_is_total_less_within_less_chance():
     assert losses.between_group_variance(codes, groups, 3) == close(expected, abs=1e-6)
 
 
-def test_log_odds_gap():
-    logits, (y, z) = torch.randn(60, 2), torch.randint(2, (2, 60))
+def test_mmd_is_nothing_between_like_domains_however_spread_out():
+    torch.manual_seed(0)
+    assert np.mean([losses.mmd_penalty(5 * torch.randn(3, 21, 8)) for _ in range(200)]) == close(0, abs=0.005)
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+@pytest.mark.parametrize("lead", [0.0, 2.0])
+def test_log_odds_gap_on_small_batches_is_that_of_all_rows(groups, lead):
+    torch.manual_seed(0)
+    y, z = torch.randint(2, (300_000,)), torch.randint(groups, (300_000,))
+    logits = torch.stack([0 * y, 3 * torch.randn(len(y)) + lead * (z == 0)], 1)
     scores = logits.log_softmax(1)[:, 1]
-    expected = sum(
-        (scores[(y == k) & (z == 0)].mean() - scores[(y == k) & (z == 1)].mean()) ** 2 for k in (0, 1)
-    )
-    assert losses.log_odds_gap(logits, y, z, 2) == close(expected, rel=1e-4)
+    gaps = [
+        (scores[(y == k) & (z == a)].mean() - scores[(y == k) & (z == b)].mean()) ** 2
+        for k in (0, 1)
+        for a, b in itertools.combinations(range(groups), 2)
+    ]
+    batches = zip(*(values.split(20 * groups) for values in (logits, y, z)), strict=True)
+    found = np.mean([losses.log_odds_gap(*batch, groups) for batch in batches])
+    assert found == close(2 * np.mean(gaps), abs=0.08)
 
 
 def test_fair_consistency_weighs_cells_by_their_confident_rows():
