@@ -1,6 +1,4 @@
-"""Print the tables of docs/levels.md, from the sweeps that levels.sh and levels_ablation.sh ran."""
-
-import sys
+"""Print the tables of docs/levels.md, from the sweeps of levels.sh and its two companions."""
 
 import numpy as np
 
@@ -15,11 +13,9 @@ PARITY, ODDS = "demographic_parity", "equalized_odds"
 
 
 class Sweep:
-    def __init__(self, name):
-        ((_, all_results),) = collect(
-            f"{sys.argv[1] if sys.argv[1:] else 'results/levels'}/{name}", Criterion()
-        )
-        self.results = all_results[0]
+    def __init__(self, name, task="domain_generalization"):
+        ((_, all_results),) = collect(f"results/levels/{name}", Criterion())
+        self.results = next(results for results in all_results if results.experiment.task == task)
 
     def rows(self, algorithm, notion=PARITY):
         found = ((label, runs[0]) for label, runs in self.results.experiment.rows.items())
@@ -101,6 +97,29 @@ def the_level(sweeps, notion, metric):
     )
 
 
+def on_images():
+    rows = []
+    for task, title in ("domain_generalization", ""), ("domain_adaptation", ", with unlabeled target rows"):
+        results = Sweep("ccMNIST", task).results
+        for label, cells in results.cells.items():
+            means = (
+                (results.estimate(label, env, name).mean for name in ("acc", "dp")) for env in results.envs
+            )
+            texts = (f"{100 * accuracy:.1f} / {ratio:.2f}" for accuracy, ratio in means)
+            rows.append(
+                [
+                    label + title,
+                    *(text if cells[env] else "" for env, text in zip(results.envs, texts, strict=True)),
+                ]
+            )
+    table(["ccMNIST", "R", "G", "B"], rows)
+    faces = Sweep("FairFace")
+    table(
+        ["Level", "Accuracy", "DP", "Within reach"],
+        [[f"{level:g}", *faces.at_level("FEDORAPlus", level, "dp")[:3]] for level in (0, 0.5, 0.6, 0.8)],
+    )
+
+
 def main():
     sweeps = {name: Sweep(name) for name in {*TABLES, *MANY_DOMAINS}}
     (plus,) = sweeps["Adult"].rows("FEDORAPlus")
@@ -152,6 +171,7 @@ def main():
         ],
         rows,
     )
+    on_images()
 
 
 if __name__ == "__main__":

@@ -110,7 +110,13 @@ def test_ccmnist_colours(tmp_path):
 
 def test_fairface_labels_also_after_a_spreadsheet(data_dir, tmp_path):
     labels = faces.fairface_labels(data_dir / "FairFace")
-    counts = labels.value_counts(["race", "old", "gender"]).sort_index().to_numpy().reshape(7, 2, 2)
+    counts = (
+        labels.assign(old=labels["age"] >= 50)
+        .value_counts(["race", "old", "gender"])
+        .sort_index()
+        .to_numpy()
+        .reshape(7, 2, 2)
+    )
     assert counts.sum((1, 2)).tolist() == [13789, 13837, 13835, 14990, 10425, 12210, 18612]
     assert ratios(counts) == [0.91, 0.59, 0.87, 0.69, 0.49, 0.87, 0.49]
     for path, young in zip(sorted((data_dir / "FairFace").glob("*.csv")), ["9-Mar", "03-Sep"], strict=True):

@@ -116,7 +116,7 @@ def test_sampled_mmd_is_unbiased():
     parts = torch.randn(12, 6, 3) + torch.rand(12, 1, 1)
     exact = np.mean([losses.mmd_penalty(parts[list(pair)]) for pair in itertools.combinations(range(12), 2)])
     drawn = [losses.mmd_penalty(parts) for _ in range(1600)]
-    assert np.mean(drawn) == close(exact, abs=3 * np.std(drawn) / 40)
+    assert np.mean(drawn) == close(exact, abs=3 * float(np.std(drawn)) / 40)
 
 
 def test_mmd_and_its_gradient():
