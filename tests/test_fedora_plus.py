@@ -1,5 +1,8 @@
 """FEDORAPlus from its flags to its model file. The correction's own mathematics is in test_correction.py."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -361,3 +364,18 @@ def test_bad_hyperparameters_stop_the_launch(table, tmp_path, hparams, cause):
 def test_too_many_cells_are_refused():
     usual, huge = (DataInfo((), "table", np.ones(shape)) for shape in [(50, 10, 20), (50, 10, 21)])
     assert FEDORAPlus.unsupported(usual) is None and "at most 200" in FEDORAPlus.unsupported(huge)
+
+
+@pytest.mark.parametrize("notion", ["demographic_parity", "equalized_odds"])
+def test_trees_predict_without_torch_what_they_do_with_it(table, tmp_path, notion):
+    hparams = QUICK | {"fair_notion": notion}
+    succeed(*launch(table, tmp_path, "--algorithms", "FEDORAPlus", "--test_envs", "s0", "--hparams", hparams))
+    with_torch = domainbed_fair.export(tmp_path, "FEDORAPlus", tmp_path / "model", test_env="s0")
+    rows = synthetic.biased_frame(500, seed=1).astype({"kind0": object})
+    rows.loc[:3, ["kind0", "x0"]] = "unseen", None
+    new, scores = write_table(rows, tmp_path, "new.csv"), tmp_path / "scores.csv"
+    code = "import sys; from domainbed_fair.__main__ import main; sys.exit(main() or 'torch' in sys.modules)"
+    flags = ["--model", tmp_path / "model", "--input", new, "--output", scores]
+    subprocess.run([sys.executable, "-c", code, "predict", *flags], check=True)
+    expected = with_torch.predict(rows)["probability_1"].to_numpy()
+    assert pd.read_csv(scores)["probability_1"].to_numpy() == pytest.approx(expected, abs=1e-12)

@@ -51,7 +51,7 @@ def test_tables(algorithm, flags, tmp_path):
         else rows[entry.name].to_numpy(np.float32)
         for entry in session.get_inputs()
     }
-    assert set(given) == set(model.data.encoding.names)
+    assert set(given) == set(model.model.encoding.names)
     probabilities, prediction = session.run(["probabilities", "prediction"], given)
     expected = model.predict(rows.drop(columns=flags["label"]))
     assert probabilities == pytest.approx(expected.iloc[:, 1:].to_numpy(), abs=1e-4)

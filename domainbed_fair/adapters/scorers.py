@@ -4,7 +4,6 @@ A scorer's output is rows × (classes + conditions × groups + 1). The condition
 notions about errors, each label in turn. The last is the logit that the sources have a row's style.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from domainbed_fair.adapters import ensembles
 from domainbed_fair.adapters.forest import Columns, Forest
-from domainbed_fair.correction.chances import FAMILIAR, Chances
+from domainbed_fair.correction.chances import Chances
 from domainbed_fair.correction.notions import PARITY, People
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo, HParams
@@ -146,14 +146,9 @@ class Trees(Scorer):
     def _mean_of(self, x: Tensor, members: slice) -> Tensor:
         dense = x.cpu().numpy()
         table = Columns.of(dense, self.data.encoding)
-        tables = [table]
-        if self.conditions > 1:
-            tables = [table.with_category(label, self.conditions) for label in range(self.conditions)]
-        outputs = [
-            np.hstack([self._label_logits(label, dense, table), *map(group.logits, tables)])
-            for label, group in zip(self.labels[members], self.groups[members], strict=True)
-        ]
-        return torch.from_numpy(np.c_[np.mean(outputs, 0), np.full(len(x), FAMILIAR)]).to(x.device)
+        logits = [self._label_logits(member, dense, table) for member in self.labels[members]]
+        outputs = ensembles.mean_outputs(logits, self.groups[members], table, self.conditions)
+        return torch.from_numpy(outputs).to(x.device)
 
     def _columns(self, train: Rows) -> Columns:
         """A few rows at a time, so that the one-hot inputs are never all in memory."""
@@ -249,14 +244,8 @@ def _unfitted(spec: str) -> Any:
 
 
 def _arrays(target: str, forests: Sequence[Forest]) -> dict[str, Tensor]:
-    return {
-        f"{target}.{fold}.{name}": torch.tensor(values).contiguous()
-        for fold, forest in enumerate(forests)
-        for name, values in vars(forest).items()
-    }
+    return {name: torch.tensor(values) for name, values in ensembles.as_arrays(target, forests).items()}
 
 
 def _forests(target: str, stored: Mapping[str, Tensor]) -> list[Forest]:
-    names = [field.name for field in dataclasses.fields(Forest)]
-    count = sum(name.startswith(f"{target}.") for name in stored) // len(names)
-    return [Forest(*(stored[f"{target}.{fold}.{name}"].numpy() for name in names)) for fold in range(count)]
+    return ensembles.forests_in(target, {name: values.numpy() for name, values in stored.items()})

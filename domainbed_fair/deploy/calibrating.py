@@ -1,7 +1,5 @@
 """`calibrate`: an exported FEDORAPlus, fitted to the rows of one new domain."""
 
-import copy
-import dataclasses
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,11 +7,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from domainbed_fair import algorithms
 from domainbed_fair.correction.calibration import Calibration
+from domainbed_fair.correction.chances import Chances
 from domainbed_fair.correction.frontier import Frontier
 from domainbed_fair.correction.notions import PARITY, RATIOS, People
 from domainbed_fair.data.categories import positions_among
+from domainbed_fair.decisions import Rule
 from domainbed_fair.deploy.prediction import Predictor, Rows
 from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import CONFIDENCE, LEAST_ROWS, DataArgs, check_shares
@@ -35,26 +34,20 @@ class CalibrateArgs(DataArgs):
 def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
     """A new model; the given one is left as it is."""
     check_shares(fairness_level=args.fairness_level, confidence=args.confidence)
-    classifier = model.classifier
-    if not isinstance(classifier, algorithms.FEDORAPlus):
+    if "frontier" not in model.info:
         earlier = ", from before it could be calibrated" if model.info["algorithm"] == "FEDORAPlus" else ""
         raise UserError(
             f"only FEDORAPlus has a correction to fit, and this is {model.info['algorithm']}{earlier}"
         )
-    level, notion, data = (
-        args.fairness_level or classifier.hparams["fairness_level"],
-        classifier.frontier.notion,
-        model.data,
-    )
+    current, own_level = Frontier.from_json(model.info["frontier"]), model.info["hparams"]["fairness_level"]
+    level, notion = args.fairness_level or own_level, current.notion
     if not level:
         raise UserError("the model has no level; give --fairness_level")
 
-    outputs, new_rows = model.read(
-        rows, args, lambda x, columns: model.outputs(x, columns, classifier.scorer)
-    )
+    outputs, new_rows = model.read(rows, args, model.model.scorer_outputs)
     people, usable, names = _people(model, new_rows, ~np.isnan(outputs[:, 0]), notion)
-    chances = classifier.scorer.chances(outputs[usable], own_prices=True)
-    rule = dataclasses.replace(data.rule, threshold=model.info["threshold"])
+    chances = Chances.of(outputs[usable], people.classes, people.groups)
+    rule = Rule(model.info["threshold"], model.info["data"]["rule"]["top"])
     fitting = Calibration(chances, people[usable], notion, rule, level)
     aim, title = f"{len(fitting.people.y):,} rows of one domain", METRICS[RATIOS[notion]].title
     if not names:
@@ -62,7 +55,7 @@ def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
             raise UserError(
                 f"with no groups, calibrating needs {LEAST_WITHOUT_GROUPS} rows, and there are {usable.sum()}"
             )
-        correction = fitting.guessed(classifier.frontier.at(classifier.hparams["fairness_level"]))
+        correction = fitting.guessed(current.at(own_level))
         account = (
             f"Calibrated on {aim} towards {title} {level:g}, with no guarantee, since their groups were "
             "only guessed."
@@ -77,14 +70,12 @@ def calibrate(model: Predictor, rows: Rows, args: CalibrateArgs) -> Predictor:
         account += "".join(_conditions(sizes, new_rows))
     frontier = Frontier(notion, [correction], calibration=account)
 
-    fitted = copy.deepcopy(classifier)
-    fitted.frontier, fitted.hparams["fairness_level"] = frontier, level
     info: dict[str, Any] = model.info | {
         "metrics": {},
         "hparams": model.info["hparams"] | {"fairness_level": level},
     }
     info |= {"frontier": frontier.to_json(), "outlook": frontier.outlook(level)}
-    return dataclasses.replace(model, classifier=fitted, info=info)
+    return Predictor(model.model.corrected_by(info))
 
 
 def _refuse(fitting: Calibration, confidence: float, sizes: dict[str, int]) -> NoReturn:
@@ -148,7 +139,8 @@ def _people(
             f"all the rows are of the group {names[z[usable][0]]!r}; calibrating needs two groups"
         )
     units = new_rows.units() if new_rows else None
-    return People(y, z, nobody, model.data.num_classes, model.data.num_groups, weights, units), usable, names
+    _, num_classes, num_groups = np.shape(model.info["data"]["cell_counts"])
+    return People(y, z, nobody, num_classes, num_groups, weights, units), usable, names
 
 
 def _numbered(groups: Categories, members: list[list[str]]) -> tuple[np.ndarray, list[str]]:

@@ -107,12 +107,8 @@ def export_model(args: ExportArgs) -> Callable[[], Predictor]:
         log.log(logging.INFO if info["outlook"]["within_reach"] else logging.WARNING, "%s", sentence)
 
     def build() -> Predictor:
-        return Predictor.built(
-            info,
-            tensors,
-            args.plugin or (_own_code(run, sweep) if outputs.is_graph(output) else None),
-            output,
-        )
+        own_code = args.plugin or (_own_code(run, sweep) if outputs.is_graph(output) else None)
+        return Predictor(models.Model.built(info, tensors, own_code, output))
 
     if outputs.is_graph(output):
         build().save(output)

@@ -1,6 +1,7 @@
 """A trained classifier with its preprocessing, in one safetensors file that loads without running code."""
 
 import contextlib
+import copy
 import dataclasses
 import importlib.util
 import weakref
@@ -32,9 +33,9 @@ from domainbed_fair.lib.files import write_atomically
 from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.metrics import METRICS
 from domainbed_fair.readers import embedding
+from domainbed_fair.records.runs import FORMAT_VERSION
 from domainbed_fair.training.loop import Training
 
-FORMAT_VERSION = 2
 ESTIMATOR = "estimator"  # the architecture of a scikit-learn classifier that needs none of its user's code
 _KEY = "domainbed_fair"
 _ROLES = {"held_out": {"in": "test", "out": "oracle"}, "source": {"in": "train", "out": "validation"}}
@@ -160,6 +161,10 @@ class Model:
         return self.classifier.hparams.data
 
     @property
+    def encoding(self) -> TableEncoding:
+        return self.data.encoding
+
+    @property
     def image_size(self) -> int | None:
         """None for a model of tables."""
         if self.backbone:
@@ -168,9 +173,20 @@ class Model:
 
     def probabilities(self, x: np.ndarray, columns: tuple[Column, ...] = ()) -> np.ndarray:
         """Rows × classes, for rows in the form that `Samples` stores."""
-        return torch.from_numpy(self.outputs(x, columns, self.classifier.predict)).softmax(1).numpy()
+        return torch.from_numpy(self._outputs(x, columns, self.classifier.predict)).softmax(1).numpy()
 
-    def outputs(
+    def scorer_outputs(self, x: np.ndarray, columns: tuple[Column, ...]) -> np.ndarray:
+        """Of a FEDORAPlus, before its correction."""
+        return self._outputs(x, columns, self.classifier.get_submodule("scorer"))
+
+    def corrected_by(self, info: dict[str, Any]) -> Self:
+        """A copy of a FEDORAPlus, with the corrections and the level that `info` holds."""
+        classifier: Any = copy.deepcopy(self.classifier)
+        classifier.frontier = Frontier.from_json(info["frontier"])
+        classifier.hparams["fairness_level"] = info["hparams"]["fairness_level"]
+        return dataclasses.replace(self, classifier=classifier, info=info)
+
+    def _outputs(
         self, x: np.ndarray, columns: tuple[Column, ...], function: Callable[[Tensor], Tensor]
     ) -> np.ndarray:
         device, rows = next(self.classifier.parameters(), torch.empty(0)).device, np.arange(len(x))

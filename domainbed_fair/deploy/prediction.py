@@ -1,5 +1,6 @@
 """Scoring new rows or images with an exported model."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -7,16 +8,18 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+import safetensors
 
 from domainbed_fair import metrics
 from domainbed_fair.correction.notions import PARITY, People, Rates
 from domainbed_fair.data.samples import Column
 from domainbed_fair.decisions import Rule
-from domainbed_fair.deploy.models import Model
+from domainbed_fair.deploy.tree_models import TreeModel
+from domainbed_fair.lib import outputs
 from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs, several
 from domainbed_fair.readers import images, tables
@@ -25,6 +28,9 @@ from domainbed_fair.readers.new_rows import NewRows, schema_from_rows
 from domainbed_fair.readers.schema import Schema
 from domainbed_fair.readers.table import Table
 from domainbed_fair.readers.table_folders import read_tables
+
+if TYPE_CHECKING:
+    from domainbed_fair.deploy.models import Model
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +58,33 @@ class Scored:
     by_domain: dict[str, Figures] = field(default_factory=dict)
 
 
-class Predictor(Model):
+@dataclass
+class Predictor:
     """An exported model. Each method takes a DataFrame, a table's path, or image files and folders.
 
     `flags` are those of the `predict` command, such as `top` or `decimal`.
     """
+
+    model: "Model | TreeModel"
+
+    @classmethod
+    def load(cls, path: str | Path, algorithm: str | None = None) -> Self:
+        with contextlib.suppress(
+            OSError, safetensors.SafetensorError
+        ):  # `Model.load` then says what is wrong
+            if TreeModel.suits(info := outputs.model_info(Path(path))):
+                return cls(TreeModel.load(path, info))
+        from domainbed_fair.deploy.models import Model
+
+        return cls(Model.load(path, algorithm))
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return self.model.info
+
+    def save(self, path: str | Path) -> None:
+        """Write the model's file: ONNX if its name ends in `.onnx`, and otherwise safetensors."""
+        self.model.save(path)
 
     def predict(self, rows: Rows, keep: str | Sequence[str] = (), **flags: Any) -> pd.DataFrame:
         """A prediction and the class probabilities for each row, in order. `keep` copies columns over."""
@@ -82,7 +110,7 @@ class Predictor(Model):
         rule = Rule.checked(flags.threshold, flags.top, len(self.info["classes"]))
         if rule == Rule():
             rule = Rule(self.info.get("threshold"))
-        probabilities, new_rows = self.read(rows, flags, self.probabilities)
+        probabilities, new_rows = self.read(rows, flags, self.model.probabilities)
         decisions, readable = np.full(len(probabilities), -1), ~np.isnan(probabilities[:, 0])
         weights = new_rows.weights() if new_rows else None
         decisions[readable] = rule.decide(
@@ -107,10 +135,10 @@ class Predictor(Model):
         if "inputs" in self.info["schema"]:
             schema = Schema.from_json(self.info["schema"])
         else:
-            schema = schema_from_rows(self.info, self.data.encoding, table, flags.decimal)
+            schema = schema_from_rows(self.info, self.model.encoding, table, flags.decimal)
         new_rows = NewRows(table, schema, flags)
-        if not self.image_size:
-            return function(*new_rows.inputs(self.data.encoding)), new_rows
+        if not self.model.image_size:
+            return function(*new_rows.inputs(self.model.encoding)), new_rows
         paths = table[self._image_column].values.to_pylist()
         sources = [images.Source(tables.image_path(folder, path or "")) for path in paths]
         return self._of_images(sources, function), new_rows
@@ -131,11 +159,11 @@ class Predictor(Model):
         if isinstance(rows, pd.DataFrame):
             return Table.from_frame(rows), Path()
         first, *others = _paths(rows)
-        if self.image_size and (others or first.is_dir() or first.suffix.lower() in images.SUFFIXES):
+        if self.model.image_size and (others or first.is_dir() or first.suffix.lower() in images.SUFFIXES):
             return None, Path()
         if others:
             raise UserError("give one table, a folder of them, or a pattern in quotes")
-        inputs = [self._image_column] if self.image_size else self.data.encoding.names
+        inputs = [self._image_column] if self.model.image_size else self.model.encoding.names
         table = read_tables(first, inputs, flags.columns, every_row=True)
         for note in table.notes:
             log.info("%s", note)
@@ -147,16 +175,16 @@ class Predictor(Model):
 
     def _of_images(self, sources: Sequence[images.Source], function: Scoring) -> np.ndarray:
         """An unreadable image keeps its place, with no scores."""
-        size = self.image_size or 0
+        size = self.model.image_size or 0
         width = function(np.zeros((1, size, size, 3), np.uint8), ()).shape[1]
-        outputs = np.full((len(sources), width), np.nan)
+        results = np.full((len(sources), width), np.nan)
         for start in range(0, len(sources), IMAGES_AT_ONCE):
             decoded = dict(enumerate(images.decode(sources[start : start + IMAGES_AT_ONCE], size), start))
             for row in (row for row, pixels in decoded.items() if pixels is None):
                 log.warning("The image %s is missing or corrupt, and gets no prediction", sources[row])
             if readable := {row: pixels for row, pixels in decoded.items() if pixels is not None}:
-                outputs[list(readable)] = function(np.stack(list(readable.values())), ())
-        return outputs
+                results[list(readable)] = function(np.stack(list(readable.values())), ())
+        return results
 
 
 def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
