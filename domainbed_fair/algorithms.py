@@ -767,7 +767,9 @@ class FATDM(ERM, replayed=True):
 
     HPARAMS = declared_hparams(Translators) | {
         "fatdm_alpha": LogUniform(0.1, 10, default=1.0),  # of the feature distances
-        "fatdm_omega": LogUniform(1e-2, 1e2, default=1.0),  # of the fairness penalty
+        "fatdm_omega": LogUniform(
+            1e-2, 1e2, default=0.1
+        ),  # of the fairness penalty; at 1 it drowns a rare label
     }
     FAIRNESS = "eo_diff"
     MIN_SOURCES = 2
@@ -778,15 +780,24 @@ class FATDM(ERM, replayed=True):
 
     def prepare(self, train: Rows) -> None:
         self.generator.fit(train)
+        self.rows, self.cells = (
+            train,
+            train.cells(
+                train.y * self.hparams.data.num_groups + train.z, self.hparams.data.cell_counts[0].size
+            ),
+        )
 
     def phase(self) -> Hashable:
         return () if self.generator.star else None  # the host chooses among CycleGAN's generators
 
     def objective(self, batch: Batch) -> Terms:
-        features, *translated = self.featurizer(torch.cat([batch.x, *self.generator(batch)])).chunk(3)
+        # The batch may hold a handful of a rare (label, group) cell, whose noise would drown the labels.
+        even = self.rows.take(self.cells.draw_evenly(len(batch.x)))
+        inputs = torch.cat([batch.x, even.x, *self.generator(batch)])
+        features, of_even, *translated = self.featurizer(inputs).chunk(4)
         logits = self.classifier(features)
         distance = F.mse_loss(features, translated[0]) + F.mse_loss(features, translated[1])
-        gap = losses.log_odds_gap(logits, batch.y, batch.z, self.hparams.data.num_groups)
+        gap = losses.log_odds_gap(self.classifier(of_even), even.y, even.z, self.hparams.data.num_groups)
         penalties = self.hparams["fatdm_alpha"] * distance + self.hparams["fatdm_omega"] * gap
         return {"loss": F.cross_entropy(logits, batch.y) + penalties, "inv_loss": distance, "fair_loss": gap}
 

@@ -17,6 +17,7 @@ from domainbed_fair.training.loop import Training
 ROLES = ["--label", "label", "--sensitive", "group", "--domain", "site"]
 SMALL_IMAGES = {"backbone": "small_cnn", "image_size": 16, "batch_size": 16}
 NETWORKS = [name for name in algorithms.BUILT_IN if algorithms.get_algorithm_class(name).ITERATIVE]
+FOR_IMAGES = ("ColorJitter", "ERM_WeakView")
 VARIANTS = [(name, {}) for name in NETWORKS] + [
     ("FATDM", {"fatdm_translator": "cyclegan"}),
     ("FEDORA", {"t_anchor": 0, "fair_gap": "pooled", "fair_notion": "equalized_odds", "hue_turn": 0.5}),

@@ -354,7 +354,7 @@ def test_transfer_terms_use_the_target_rows(table, name):
     for x in batch.x, batch.x.flip(1):
         torch.manual_seed(0)
         batch.unlabeled = Unlabeled(x, batch.z)
-        found.append(training.algorithm.transfer_loss(training.algorithm.featurizer(batch.x), batch))
+        found.append(training.algorithm.objective(batch)["transfer_loss"])
     assert found[0] > 0 and found[0] != found[1]
 
 

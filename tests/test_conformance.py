@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import VARIANTS, first_batch, prepared
+from helpers import FOR_IMAGES, VARIANTS, first_batch, prepared
 
 from domainbed_fair import algorithms, check_algorithm, hparams_registry
 from domainbed_fair.conformance import check_dataset, check_metric
@@ -134,7 +134,7 @@ def on_meta(value):
 @pytest.mark.parametrize("dataset", ["table", "image_table"])
 def test_no_step_reads_from_the_device(name, hparams, dataset, request, monkeypatch):
     """The meta device holds no values, so it refuses whatever would make a GPU wait or copy to the host."""
-    if (name, dataset) == ("ColorJitter", "table"):
+    if name in FOR_IMAGES and dataset == "table":
         pytest.skip("needs images")
     known = hparams_registry.default_hparams(name, "Adult")
     quick = {"pretrain_steps": 2, "ftcs_update_every": 1, "d_steps_per_g_step": 1}

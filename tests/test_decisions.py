@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import sklearn.metrics
 import torch
-from helpers import NETWORKS, launch, prepared, refusal, succeed, trained, write_table
+from helpers import FOR_IMAGES, NETWORKS, launch, prepared, refusal, succeed, trained, write_table
 
 import domainbed_fair
 from domainbed_fair import hparams_registry, metrics
@@ -93,7 +93,7 @@ def test_weights_count_in_training(survey, algorithm):
     assert trained(survey, algorithm, 150, {"weight": "w"}).records[-1]["env0_in_acc"] > 0.6
 
 
-@pytest.mark.parametrize("algorithm", [name for name in NETWORKS if name != "ColorJitter"])
+@pytest.mark.parametrize("algorithm", [name for name in NETWORKS if name not in FOR_IMAGES])
 def test_every_network_draws_by_weight(survey, algorithm):
     training = prepared(survey, algorithm, 1, {"weight": "w"}, **short_stage(algorithm))
     heavy, take, seen = training.train.weight > 1, training.train.inputs, []

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import VARIANTS, prepared, weights
+from helpers import FOR_IMAGES, VARIANTS, prepared, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -24,7 +24,7 @@ CASES = [
     (dataset, *variant)
     for dataset in ("table", "image_table")
     for variant in REPLAYED
-    if (dataset, variant[0]) != ("table", "ColorJitter")
+    if dataset != "table" or variant[0] not in FOR_IMAGES
 ]
 
 
@@ -73,7 +73,7 @@ def varying_phases_of(training, steps=12):
 
 @pytest.mark.parametrize(("name", "hparams"), REPLAYED)
 def test_the_steps_of_a_phase_run_the_same_operations(name, hparams, table, image_table):
-    training = short_job(image_table if name in ("ColorJitter", "FCR") else table, name, hparams, "cpu")
+    training = short_job(image_table if name in (*FOR_IMAGES, "FCR") else table, name, hparams, "cpu")
     algorithm, train = training.algorithm, training.train
     algorithm.prepare(train)
     assert varying_phases_of(training) == []

@@ -14,7 +14,7 @@ TREES = {
     "EIIL": "fa18e2d258ac",
     "ERM": "edfe5503543b",
     "ERM_WeakView": "d126459ccd9c",
-    "FATDM": "27917bc5a5f4",
+    "FATDM": "cfe8b9946fb3",
     "FCR": "ffa3edfc6e5a",
     "FCR_CFair": "7f1abf1ce145",
     "FEDORA": "31b22f4679fa",
