@@ -1,8 +1,7 @@
 """Every algorithm, one short class each.
 
 A class registers by being defined (unless its name starts with an underscore), declares its own
-hyperparameters in `HPARAMS`, and usually gives only its `objective`. With `replayed=True`, which is not
-inherited, it lets a GPU replay its steps: it promises that those of one `phase` differ in their tensors only.
+hyperparameters in `HPARAMS`, and usually gives only its `objective`.
 """
 
 import copy
@@ -10,7 +9,7 @@ import importlib.util
 import inspect
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -119,7 +118,6 @@ class Algorithm(nn.Module):
     HPARAMS: ClassVar[dict[str, Any]] = {}
     FAIRNESS: str | None = None  # the metric that selects its checkpoints; None selects by accuracy
     MIN_SOURCES: ClassVar[int] = 1
-    REPLAYED: ClassVar[bool] = False
     ITERATIVE: ClassVar[bool] = True  # if not, `prepare` does all the fitting, and a job takes no steps
     VERSION: ClassVar[int] = 1  # raise it when a change alters the numbers; see docs/versions.md
     DEFINED_BY: ClassVar[tuple[str, str] | None] = None  # the module and name of what an adapter runs
@@ -130,8 +128,7 @@ class Algorithm(nn.Module):
         super().__init__()
         self.hparams = with_data(hparams, input_shape, num_classes, num_domains)
 
-    def __init_subclass__(cls, replayed: bool = False) -> None:
-        cls.REPLAYED = replayed
+    def __init_subclass__(cls) -> None:
         built_in = cls.__name__ in _CLASSES and _CLASSES[cls.__name__].__module__ == __name__
         if not (cls.__name__.startswith("_") or built_in or cls.DEFINED_BY):
             _CLASSES[cls.__name__] = cls
@@ -156,10 +153,6 @@ class Algorithm(nn.Module):
         """Endless batches: by default, `batch_size` rows from each source."""
         return train.batches(self.hparams["batch_size"], train.domain, self.hparams["class_balanced"])
 
-    def phase(self) -> Hashable:
-        """Whatever the next step's Python depends on, or None if it is not to be replayed."""
-        return ()
-
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled | None = None) -> Mapping[str, Any]:
         """Take one step, and return named scalars for the record."""
         raise NotImplementedError
@@ -169,7 +162,7 @@ class Algorithm(nn.Module):
         raise NotImplementedError
 
 
-class ERM(Algorithm, replayed=True):
+class ERM(Algorithm):
     """Empirical risk minimisation (Vapnik, 1999)."""
 
     def __init__(
@@ -212,7 +205,7 @@ class ERM(Algorithm, replayed=True):
 # Domain generalization
 
 
-class ColorJitter(ERM, replayed=True):
+class ColorJitter(ERM):
     """ERM on images with random brightness, contrast, saturation and hue."""
 
     HPARAMS = {"jitter": Uniform(0.1, 0.5, default=0.3)}  # the strength of all four
@@ -225,7 +218,7 @@ class ColorJitter(ERM, replayed=True):
         return super().objective(batch.with_x(augment.color_jitter(batch.x, self.hparams["jitter"])))
 
 
-class IRM(ERM, replayed=True):
+class IRM(ERM):
     """Invariant risk minimisation (Arjovsky et al., 2019)."""
 
     HPARAMS = {
@@ -236,9 +229,6 @@ class IRM(ERM, replayed=True):
 
     def build(self, data: DataInfo) -> None:
         self.steps = Counter()
-
-    def phase(self) -> Hashable:
-        return np.sign(int(self.steps.count) - self.hparams["irm_penalty_anneal_iters"])
 
     def penalty_weight(self) -> float:
         step = self.steps.next()
@@ -253,7 +243,7 @@ class IRM(ERM, replayed=True):
         return {"loss": nll + self.penalty_weight() * penalty, "nll": nll, "penalty": penalty}
 
 
-class GroupDRO(ERM, replayed=True):
+class GroupDRO(ERM):
     """Weighs each domain by its exponentiated running loss (Sagawa et al., 2020)."""
 
     HPARAMS = {"groupdro_eta": LogUniform(1e-3, 1e-1, default=1e-2)}
@@ -327,7 +317,7 @@ class MLDG(ERM):
         return self.hparams["lr"] * gradient / (gradient.abs() + 1e-8)
 
 
-class CORAL(ERM, replayed=True):
+class CORAL(ERM):
     """Matches the domains' feature means and covariances (Sun and Saenko, 2016)."""
 
     HPARAMS = {"mmd_gamma": LogUniform(0.1, 10, default=1.0)}
@@ -343,7 +333,7 @@ class CORAL(ERM, replayed=True):
         return {"loss": nll + self.hparams["mmd_gamma"] * penalty, "nll": nll, "penalty": penalty}
 
 
-class MMD(CORAL, replayed=True):
+class MMD(CORAL):
     """Matches the domains' features by maximum mean discrepancy (Li et al., 2018)."""
 
     VERSION = 2
@@ -352,7 +342,7 @@ class MMD(CORAL, replayed=True):
         return losses.mmd_penalty(features)
 
 
-class DANN(ERM, replayed=True):
+class DANN(ERM):
     """Features from which a discriminator cannot tell the domain (Ganin et al., 2016).
 
     Unlike in DomainBed, the classifier steps in every update, after the discriminator, and follows `lr`.
@@ -403,13 +393,13 @@ class DANN(ERM, replayed=True):
         return {"loss": nll - self.hparams["lambda"] * disc_loss, "nll": nll, "disc_loss": disc_loss}
 
 
-class CDANN(DANN, replayed=True):
+class CDANN(DANN):
     """DANN whose discriminator knows the class, and weighs the classes equally (Li et al., 2018)."""
 
     CONDITIONAL = True
 
 
-class MBDG(ERM, replayed=True):
+class MBDG(ERM):
     """Predictions must not change when MUNIT redraws an input's style (Robey et al., 2021)."""
 
     HPARAMS = declared_hparams(MUNIT) | {
@@ -433,7 +423,7 @@ class MBDG(ERM, replayed=True):
         return {"loss": F.cross_entropy(logits, batch.y)}
 
 
-class DDG(ERM, replayed=True):
+class DDG(ERM):
     """Same-class rows must be able to stand in for each other's semantic code (Zhang et al., 2022)."""
 
     HPARAMS = declared_hparams(Swapper) | {
@@ -516,14 +506,14 @@ class _Constrained(ERM):
         )
 
 
-class FEDORA_NoT(_Constrained, replayed=True):
+class FEDORA_NoT(_Constrained):
     """FEDORA without the transformation model: cross-entropy and the fairness constraint."""
 
     def objective(self, batch: Batch) -> Terms:
         return self.supervised(self.predict(batch.x), batch)
 
 
-class FEDORA_NoFair(ERM, replayed=True):
+class FEDORA_NoFair(ERM):
     """FEDORA without the fairness constraint: predictions must not change under T."""
 
     HPARAMS = declared_hparams(Transformation) | {
@@ -557,7 +547,7 @@ class FEDORA_NoFair(ERM, replayed=True):
         return {"loss": F.cross_entropy(logits, batch.y)}
 
 
-class FEDORA(_Constrained, FEDORA_NoFair, replayed=True):
+class FEDORA(_Constrained, FEDORA_NoFair):
     """Fair and invariant on real inputs and on T's synthetic domains (Zhao et al., 2024).
 
     `fair_gap` is "separate" for the paper's sum of two gaps, and "pooled" for the one gap of its code.
@@ -577,17 +567,17 @@ class FEDORA(_Constrained, FEDORA_NoFair, replayed=True):
         return self.supervised(logits, batch, gap)
 
 
-class FEDORA_NoEa(FEDORA, replayed=True):
+class FEDORA_NoEa(FEDORA):
     """FEDORA whose T has no sensitive factor, so that a synthetic input keeps its group."""
 
     TRANSFORMATION = StyleTransformation
 
 
-class MBDG_FC(_Constrained, MBDG, replayed=True):
+class MBDG_FC(_Constrained, MBDG):
     """MBDG with the fairness constraint on the real batch."""
 
 
-class DDG_FC(_Constrained, DDG, replayed=True):
+class DDG_FC(_Constrained, DDG):
     """DDG with the fairness constraint on the real batch."""
 
 
@@ -646,7 +636,7 @@ class FEDORAPlus(Algorithm):
 # Other fair methods
 
 
-class EIIL(IRM, replayed=True):
+class EIIL(IRM):
     """IRM on two environments inferred from a reference model (Creager et al., 2021). It reads no z.
 
     The inference objective is maximal where rows are split by the sign of their gradient, so that split is
@@ -686,7 +676,7 @@ class EIIL(IRM, replayed=True):
         return {"loss": (nll + weight * penalty) / max(weight, 1), "nll": nll, "penalty": penalty}
 
 
-class FarconVAE(ERM, replayed=True):
+class FarconVAE(ERM):
     """A linear classifier on a code that is trained to be free of z (Oh et al., 2022).
 
     An auxiliary classifier supplies the encoder's y and z, so that prediction needs x alone.
@@ -702,7 +692,7 @@ class FarconVAE(ERM, replayed=True):
         self.featurizer.fit(train)
 
 
-class FTCS(ERM, replayed=True):
+class FTCS(ERM):
     """Resamples the rows to a weaker dependence of y on z, then trains with FairBatch (Roh et al., 2023).
 
     The original takes the target's own dependence; here it is `ftcs_kappa` times the sources'.
@@ -748,28 +738,21 @@ class FTCS(ERM, replayed=True):
             z = (for_group < self.group_shares[y]).long()
             yield self.rows.take(cells.draw(2 * y + z))
 
-    def phase(self) -> Hashable:
-        """Whether the step also moves the shares."""
-        return (int(self.steps.count) + 1) % self.hparams["ftcs_update_every"] == 0
-
     def objective(self, batch: Batch) -> Terms:
-        if self.phase():
+        if (self.steps.next() + 1) % self.hparams["ftcs_update_every"] == 0:
             seen = self.pooled.draw(batch.y.new_zeros(self.hparams["ftcs_update_rows"]))
             logits, y, z = self.rows.map(self.predict, seen), self.rows.y[seen], self.rows.z[seen]
             direction = correlation_shift.fairbatch_direction(logits, y, z, self.hparams["fair_notion"])
             self.group_shares = (self.group_shares + self.hparams["ftcs_alpha"] * direction).clamp(0, 1)
-        self.steps.next()
         return super().objective(batch) | {"share_y0": self.group_shares[0], "share_y1": self.group_shares[1]}
 
 
-class FATDM(ERM, replayed=True):
+class FATDM(ERM):
     """Features must not change under translation between sources; equalized odds (Pham et al., 2023)."""
 
     HPARAMS = declared_hparams(Translators) | {
         "fatdm_alpha": LogUniform(0.1, 10, default=1.0),  # of the feature distances
-        "fatdm_omega": LogUniform(
-            1e-2, 1e2, default=0.1
-        ),  # of the fairness penalty; at 1 it drowns a rare label
+        "fatdm_omega": LogUniform(1e-2, 1e2, default=0.1),  # of the gap; at 1 it drowns a rare label
     }
     FAIRNESS = "eo_diff"
     MIN_SOURCES = 2
@@ -780,15 +763,8 @@ class FATDM(ERM, replayed=True):
 
     def prepare(self, train: Rows) -> None:
         self.generator.fit(train)
-        self.rows, self.cells = (
-            train,
-            train.cells(
-                train.y * self.hparams.data.num_groups + train.z, self.hparams.data.cell_counts[0].size
-            ),
-        )
-
-    def phase(self) -> Hashable:
-        return () if self.generator.star else None  # the host chooses among CycleGAN's generators
+        data, self.rows = self.hparams.data, train
+        self.cells = train.cells(train.y * data.num_groups + train.z, data.num_classes * data.num_groups)
 
     def objective(self, batch: Batch) -> Terms:
         # The batch may hold a handful of a rare (label, group) cell, whose noise would drown the labels.
@@ -805,7 +781,7 @@ class FATDM(ERM, replayed=True):
 # Fair adversaries, and ways to carry their fairness to another domain (An et al., 2022)
 
 
-class ERM_WeakView(ERM, replayed=True):
+class ERM_WeakView(ERM):
     """ERM on the weak view, which the self-training methods learn from: their fair control."""
 
     HPARAMS = {"views": Option(list(augment.VIEWS), default="fixmatch")}
@@ -819,7 +795,7 @@ class ERM_WeakView(ERM, replayed=True):
         return super().objective(batch.with_x(weak))
 
 
-class LAFTR(ERM, replayed=True):
+class LAFTR(ERM):
     """Features from which an adversary cannot tell z, in any class (Madras et al., 2018); equalized odds."""
 
     HPARAMS = {
@@ -873,7 +849,7 @@ class LAFTR(ERM, replayed=True):
         return features.new_zeros(())
 
 
-class CFair(LAFTR, replayed=True):
+class CFair(LAFTR):
     """An adversary for each class, with rows weighted by 1 / P(z | y) (Zhao et al., 2020); equalized odds."""
 
     NORM = nn.LayerNorm  # batch statistics would show each adversary the other classes' rows
@@ -934,16 +910,17 @@ class _FixMatch(LAFTR):
 
     def build(self, data: DataInfo) -> None:
         super().build(data)
-        self.taken, self.views = Counter(), augment.VIEWS[self.hparams["views"]]
+        self.taken = Counter()
 
-    def phase(self) -> Hashable:
-        """Whether it teaches itself yet."""
-        return int(self.taken.count) >= self.hparams["warm_up"] * self.hparams.data.total_steps
+    @property
+    def views(self) -> augment.Views:
+        return augment.VIEWS[self.hparams["views"]]
 
     def objective(self, batch: Batch) -> Terms:
-        data, sides = self.hparams.data, {"source": batch, "target": batch.unlabeled} if self.phase() else {}
+        data = self.hparams.data
+        warm = self.taken.next() >= self.hparams["warm_up"] * data.total_steps
+        sides = {"source": batch, "target": batch.unlabeled} if warm else {}
         taught = {side: rows for side, rows in sides.items() if rows and self.hparams[f"{side}_weight"]}
-        self.taken.next()
         teachers = [self.teacher(rows.x) for rows in taught.values()]
         # One pass, so that batch normalisation treats all rows alike, as it will at prediction.
         views = [
@@ -985,27 +962,27 @@ class _FairConsistency(_FixMatch):
         return losses.fair_consistency(row_losses, confident, cells, num_cells)
 
 
-class LAFTR_DANN(_DomainAdversary, LAFTR, replayed=True):
+class LAFTR_DANN(_DomainAdversary, LAFTR):
     """LAFTR with a domain adversary."""
 
 
-class CFair_DANN(_DomainAdversary, CFair, replayed=True):
+class CFair_DANN(_DomainAdversary, CFair):
     """CFair with a domain adversary."""
 
 
-class LAFTR_FixMatch(_FixMatch, LAFTR, replayed=True):
+class LAFTR_FixMatch(_FixMatch, LAFTR):
     """LAFTR with FixMatch's consistency (Sohn et al., 2020)."""
 
 
-class CFair_FixMatch(_FixMatch, CFair, replayed=True):
+class CFair_FixMatch(_FixMatch, CFair):
     """CFair with FixMatch's consistency."""
 
 
-class FCR(_FairConsistency, LAFTR, replayed=True):
+class FCR(_FairConsistency, LAFTR):
     """LAFTR with fair consistency regularisation (An et al., 2022)."""
 
 
-class FCR_CFair(_FairConsistency, CFair, replayed=True):
+class FCR_CFair(_FairConsistency, CFair):
     """CFair with fair consistency regularisation."""
 
 

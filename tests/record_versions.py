@@ -101,19 +101,24 @@ def measure(names=algorithms.BUILT_IN):
     """The version and the numbers of the protocol, of each algorithm, and of each first stage."""
     found = collections.defaultdict(lambda: {"version": None, "numbers": {}})
 
-    class Watcher(base.Replayer):
-        def __call__(self, *arguments):
-            terms, stage = super().__call__(*arguments), self.model
-            entry = found[type(stage).__name__]
-            entry["version"] = versions.stated_version(type(stage))
-            case = f"{stage.data.kind} {digest(dict(stage.hparams))[:6]} loss"
-            entry["numbers"].setdefault(case, []).append(terms["loss"].item())
-            return terms
+    run = base.FirstStage._run
+
+    def watched_run(stage, *arguments):
+        entry, update = found[type(stage).__name__], stage.update
+        entry["version"] = versions.stated_version(type(stage))
+        losses = entry["numbers"].setdefault(f"{stage.data.kind} {digest(dict(stage.hparams))[:6]} loss", [])
+
+        def watched_update(train, step):
+            losses.append((loss := update(train, step)).item())
+            return loss
+
+        stage.update = watched_update
+        run(stage, *arguments)
 
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, DOMAINBED_FAIR_CACHE=f"{folder}/cache"),
-        mock.patch.object(base, "Replayer", Watcher),
+        mock.patch.object(base.FirstStage, "_run", watched_run),
         mock.patch.object(torch.optim.Adam, "__init__", STEADY_ADAM),
         devices.cpu_threads(1),
     ):

@@ -148,7 +148,7 @@ def test_rare_positives_get_a_useful_answer(rare, rule, tmp_path):
     average = found.query("test_env == 'Avg'").set_index("metric")["mean"]
     assert average["precision"] > 0.2 and average["recall"] > 0.7
     text = succeed("collect_results", "--input_dir", tmp_path).partition("leave-one")[0]
-    assert "precision / recall" in text and "blind guess" not in text
+    assert "precision  recall" in text and "blind guess" not in text
 
     model = domainbed_fair.export(tmp_path, "ERM", tmp_path / "m.safetensors", test_env="s0")
     rows = pd.read_csv(rare)

@@ -83,7 +83,7 @@ def test_examples_run_and_links_lead_somewhere(page, workplace, monkeypatch):
 
 def test_every_algorithm_and_dataset_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in [*algorithms.BUILT_IN, *datasets.DATASETS] if f"`{name}`" not in text] == []
+    assert [name for name in [*algorithms.BUILT_IN, *downloads.FILES] if f"`{name}`" not in text] == []
 
 
 def test_the_reference_follows_the_docstrings():

@@ -119,7 +119,7 @@ def test_describe(table, tmp_path):
     printed = succeed("describe", "--dataset", "Adult", "--no_shifts")
     assert "private 33,906 0.09 0.28 0.33 0.19 0.78" in " ".join(printed.split())
     succeed("train", "--dataset", table, *ROLES, "--steps", 20, "--output_dir", tmp_path)
-    printed = succeed("describe", "--run", tmp_path)
+    printed = " ".join(succeed("describe", "--run", tmp_path).split())
     assert "not a guarantee" in printed and "estimates from below" in printed
     near, far = (float(printed.split(f"s0 - {site}")[1].split()[0]) for site in ("s1", "s3"))
     assert near < far

@@ -21,10 +21,10 @@ PACKS = [
 
 def launches(script, folder, *flags):
     """The parsed arguments of each launch, from a stand-in for Python that prints them."""
-    (folder / "python").write_text("#!/bin/sh\nprintf '%s\\t' \"$@\"; echo\n")
+    (folder / "python").write_text("#!/bin/sh\nprintf '%s\\t' \"$@\"; printf '\\0'\n")
     (folder / "python").chmod(0o755)
     environment = os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}", "ATUS": "atus.csv"}
-    lines = subprocess.check_output([script, *flags], env=environment, text=True).splitlines()
+    lines = subprocess.check_output([script, *flags], env=environment, text=True).split("\0")[:-1]
     return [make_parser().parse_args(line.split("\t")[2:-1]) for line in lines]
 
 

@@ -332,7 +332,7 @@ def test_a_declared_type_is_believed(tmp_path):
         ]
     ):
         (tmp_path / str(index)).mkdir()
-        assert model_of(data, tmp_path / str(index), 1, **flags).data.encoding.block_sizes == [20, 3, 2]
+        assert model_of(data, tmp_path / str(index), 1, **flags).model.encoding.block_sizes == [20, 3, 2]
 
 
 def test_diagnosis_codes_name_their_flag(tmp_path):

@@ -12,7 +12,7 @@ from domainbed_fair.deploy.prediction import Predictor
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 CLASSES = {
     Predictor: ["predict", "evaluate", "evaluate_by_domain", "calibrate", "save"],
-    algorithms.Algorithm: ["unsupported", "prepare", "adapt", "batches", "phase", "update", "predict"],
+    algorithms.Algorithm: ["unsupported", "prepare", "adapt", "batches", "update", "predict"],
     algorithms.ERM: ["build", "also_train", "objective"],
     Batch: ["split", "by_part", "with_x"],
     Rows: ["take", "sample", "batches", "map"],

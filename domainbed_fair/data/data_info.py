@@ -34,7 +34,6 @@ class DataInfo:
     bfloat16: bool = False  # convolutions run in reduced precision
     weighted: bool = False  # rows have weights, and `cell_counts` adds them up, scaled to a mean of 1
     rule: Rule = Rule()  # that turns scores into decisions
-    cuda_graphs: bool = False  # steps may be recorded and replayed
     load_pretrained: bool = True  # off when stored weights are about to replace the backbone's
     assumed: bool = False  # made up from a plain dict, so the groups and the encoding are not known
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -20,8 +19,7 @@ from domainbed_fair.lib.hashing import digest, seed_from, without_paths
 from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
-from domainbed_fair.optim.optimization import adam
-from domainbed_fair.optim.replay import Replayer
+from domainbed_fair.optim.optimization import adam, optimizers_of, set_rate
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +54,6 @@ class FirstStage(nn.Module):
 
     def start(self, train: Rows) -> None:
         """Make the optimisers and samplers."""
-
-    def phase(self, step: int) -> Hashable:
-        """All that `update` takes from the step's number, since a GPU replays the steps of one phase."""
-        return ()
 
     def update(self, train: Rows, step: int) -> Tensor:
         """Take one step, and return its loss."""
@@ -115,10 +109,10 @@ class FirstStage(nn.Module):
         if (state := checkpoint.load()) and checkpoint.restore(self, state):
             first = state["step"]
             log.info("Resuming %s at step %d", name, first)
-        replayer = Replayer(self, train.device, enabled=self.data.cuda_graphs)
+        optimizers = optimizers_of(self)
         for step in progress(range(first, steps), name):
-            replayer.set_learning_rate(self.hparams["pretrain_lr"] * self.learning_rate(step / steps))
-            loss = replayer(self.phase(step), lambda step=step: {"loss": self.update(train, step)})["loss"]
+            set_rate(optimizers, self.hparams["pretrain_lr"] * self.learning_rate(step / steps))
+            loss = self.update(train, step)
             if (step + 1) % STEPS_BETWEEN_CHECKS == 0 or step == steps - 1:
                 if not loss.isfinite():
                     raise FloatingPointError(f"the loss of {name} is not finite at step {step}")

@@ -66,8 +66,7 @@ class Swapper(Generator):
         self.optimizer = self.adam(self.painter, betas=(0.0, 0.999))
         self.critic_optimizer = self.adam(self.critic, betas=(0.0, 0.999))
 
-    def phase(self, step: int) -> float:
-        """The weight of the cycle loss."""
+    def cycle_weight(self, step: int) -> float:
         return min(max(0.005 * (step - 0.2 * self.hparams["pretrain_steps"]), 0), 2)
 
     def update(self, train: Rows, step: int) -> Tensor:
@@ -84,7 +83,7 @@ class Swapper(Generator):
 
         loss = self.hparams["gan_w"] * losses.least_squares(self.critic(swaps), 1)
         loss = loss + self.hparams["recon_x_w"] * self.painter.errors(x, semantics, x).mean()
-        if cycle_weight := self.phase(step):
+        if cycle_weight := self.cycle_weight(step):
             loss = (
                 loss
                 + cycle_weight * self.painter.errors(swaps, self.featurizer(swaps).roll(half, 0), x).mean()

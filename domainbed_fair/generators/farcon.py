@@ -66,7 +66,7 @@ class FarconAutoencoder(FirstStage):
         """The autoencoder is a small MLP even where `pretrain_lr` is a backbone's."""
         return super().learning_rate(done) * max(1, 1e-3 / self.hparams["pretrain_lr"])
 
-    def phase(self, step: int) -> float:
+    def fading(self, step: int) -> float:
         """How far the contrastive and swap terms have faded in."""
         return 1 / (1 + math.exp(min(self.hparams["pretrain_steps"] / 20 - step, 50)))
 
@@ -89,7 +89,7 @@ class FarconAutoencoder(FirstStage):
             self._rebuilding(u_drawn, v_drawn, x, z)
             + F.cross_entropy(self.head(u_drawn), y)
             + self.hparams["farcon_beta"] * prior
-            + self.phase(step)
+            + self.fading(step)
             * (self.hparams["farcon_alpha"] * self._contrast(u, v) + self.hparams["farcon_gamma"] * swap)
         )
         descend(self.optimizer, loss, max_norm=2)

@@ -9,8 +9,7 @@ from domainbed_fair import losses
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.generators.reader import Reader, Reading, balanced_cells, weight_decay
-from domainbed_fair.optim.optimization import adam, descend
-from domainbed_fair.optim.replay import Replayer
+from domainbed_fair.optim.optimization import adam, descend, set_rate
 
 CHECKS = {
     "group_read": "z' is read from x'",
@@ -62,16 +61,10 @@ def _train_probe(train: Rows, data: DataInfo, width: int, steps: int) -> Reader:
     probe = Reader(data, 2 * width).to(train.device)
     optimizer = adam([probe], lr=PROBE_RATE, weight_decay=weight_decay(data))
     steps = min(steps // 2 if data.is_table else steps, MOST_PROBE_STEPS)
-    replayer = Replayer(probe, train.device, [optimizer], enabled=data.cuda_graphs)
-
-    def update() -> dict[str, Tensor]:
-        batch = train.take(cells.draw_evenly(128 if data.is_table else 64))
-        descend(optimizer, loss := probe(batch.x).loss(batch))
-        return {"loss": loss}
-
     for step in range(steps):
-        replayer.set_learning_rate(PROBE_RATE * (1 - step / steps))
-        replayer((), update)
+        set_rate([optimizer], PROBE_RATE * (1 - step / steps))
+        batch = train.take(cells.draw_evenly(128 if data.is_table else 64))
+        descend(optimizer, probe(batch.x).loss(batch))
     return probe.eval()
 
 

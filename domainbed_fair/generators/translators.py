@@ -146,11 +146,6 @@ class Translators(Generator):
         wanted = wanted.repeat_interleave(max(self.batch_size // domains, 1))
         return train.take(cells.draw(stratum * domains + wanted), domains)
 
-    def phase(self, step: int) -> int:
-        if isinstance(self.within_label, CycleGAN):
-            return step % len(self.within_label.pairs)
-        return step % CRITIC_STEPS == CRITIC_STEPS - 1
-
     def update(self, train: Rows, step: int) -> Tensor:
         first, first_critic = self.within_label.objectives(self.pure_batch(train, self.samplers[0]), step)
         second, second_critic = self.within_cell.objectives(self.pure_batch(train, self.samplers[1]), step)

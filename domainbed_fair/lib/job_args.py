@@ -80,7 +80,6 @@ class JobArgs(DataArgs):
     skip_model_save: bool = False
     save_model_every_checkpoint: bool = False
     device: str = "auto"
-    cuda_graphs: bool = False
     metric: tuple[str, ...] = ()  # each `FILE.py:function`
 
     @property

@@ -26,6 +26,11 @@ def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
     return [value for value in held if isinstance(value, torch.optim.Optimizer)]
 
 
+def set_rate(optimizers: Iterable[torch.optim.Optimizer], rate: float) -> None:
+    for optimizer in optimizers:
+        optimizer.param_groups[0]["lr"] = rate
+
+
 def cycle_rates(model: nn.Module, cycles_done: float) -> None:
     """In each cycle, every optimiser's rate rises to the one that it was made with, and falls to 0."""
     share = float(np.interp(cycles_done % 1, [0, RISING_SHARE, 1], [FIRST_RATE, 1, 0]))

@@ -147,9 +147,6 @@ def add_training_flags(parser: Parser) -> None:
     )
     parser.add_argument("--device", help="auto, cpu, cuda or cuda:N")
     parser.add_argument(
-        "--cuda_graphs", action="store_true", help="on a GPU, replay small networks' steps (experimental)"
-    )
-    parser.add_argument(
         "--metric",
         **LIST,
         metavar="FILE.py:function",

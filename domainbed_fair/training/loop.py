@@ -28,7 +28,6 @@ from domainbed_fair.lib.progress import progress
 from domainbed_fair.lib.versions import PROTOCOL, version_of
 from domainbed_fair.optim.checkpoints import Checkpoint
 from domainbed_fair.optim.optimization import cycle_rates
-from domainbed_fair.optim.replay import Replayer
 from domainbed_fair.records.runs import FORMAT_VERSION, OUT, Record, Run
 from domainbed_fair.training import own_metrics
 from domainbed_fair.training.jobs import Job
@@ -91,18 +90,14 @@ class Training:
         batches, first = self._resume(checkpoint)
         yield from self.records
         self.algorithm.train()
-        # A large network keeps a GPU busy as it is, and a graph would hold its activations twice.
-        replayed = self.data.cuda_graphs and self.algorithm.REPLAYED and self.data.kind != "image"
         cycles = self.job.hparams["lr_cycles"]
-        replayer = Replayer(self.algorithm, self.device, enabled=replayed and not cycles)
         terms: dict[str, list[Any]] = collections.defaultdict(list)
         started, previous = time.perf_counter(), first - 1
         for step in progress(range(first, self.steps), self.job.algorithm_name):
             if cycles:
                 cycle_rates(self.algorithm, cycles * step / self.steps)
-            phase = self.algorithm.phase() if replayer.enabled else None
             batch, unlabeled = next(batches)
-            for name, value in replayer(phase, self._step, batch, unlabeled).items():
+            for name, value in self._step(batch, unlabeled).items():
                 terms[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
             if step % (self.args.checkpoint_freq or 1) == 0 or step == self.steps - 1:
                 means = _means(terms, step)

@@ -56,7 +56,6 @@ class JobRows:
             photographs=self.dataset.PHOTOGRAPHS and not samples.is_table,
             weighted=samples.weight is not None,
             rule=Rule.of(vars(args)),
-            cuda_graphs=args.cuda_graphs,
             adapting=adapting,
             bfloat16=not samples.is_table and devices.uses_bfloat16(job.hparams["precision"], self.device),
         )
