@@ -840,7 +840,7 @@ class LAFTR(ERM):
 
     def adversary_loss(self, features: Tensor, batch: Batch) -> Tensor:
         data = self.hparams.data
-        misses = 1 - self.adversaries[0](features).softmax(1).gather(1, batch.z[:, None])[:, 0]
+        misses = 1 - losses.softmax(self.adversaries[0](features)).gather(1, batch.z[:, None])[:, 0]
         return losses.balanced_mean(
             misses, batch.y * data.num_groups + batch.z, data.num_classes * data.num_groups
         )

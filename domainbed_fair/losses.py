@@ -4,6 +4,7 @@ A term over an empty group is skipped. Groups are handled by masks, so shapes ne
 no function here waits for the device, except `group_means`.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,12 @@ NOTIONS = {"demographic_parity": "dp", "equal_opportunity": "eopp_diff", "equali
 
 def indicator(groups: Tensor, num_groups: int) -> Tensor:
     """n → n × num_groups, as floats."""
-    return (groups[:, None] == torch.arange(num_groups, device=groups.device)).float()
+    return (groups == torch.arange(num_groups, device=groups.device)[:, None]).float().T
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """Of n × classes. PyTorch's kernels are several times as fast with the long axis last."""
+    return logits.T.softmax(0).T
 
 
 def group_means(values: Tensor, groups: Tensor) -> Tensor:
@@ -53,15 +59,15 @@ def group_totals(probabilities: Tensor, y: Tensor, z: Tensor, num_groups: int, n
     The conditions are all rows for demographic parity, the class's own rows for equal opportunity, and
     those and the other rows for equalized odds. Of two classes only the positive one is kept.
     """
-    own = indicator(y, probabilities.shape[1])
-    if probabilities.shape[1] == 2:
-        probabilities, own = probabilities[:, 1:], own[:, 1:]
+    classes, members = probabilities.shape[1], indicator(z, num_groups).T
+    first = 1 if classes == 2 else 0
     if notion == "demographic_parity":
-        conditions = torch.ones_like(own)[:, None]
-    else:
-        conditions = torch.stack([own, 1 - own], 1) if notion == "equalized_odds" else own[:, None]
-    per_row = torch.stack([conditions * probabilities[:, None], conditions])
-    return (indicator(z, num_groups).T @ per_row.flatten(2)).unflatten(2, conditions.shape[1:])
+        sums = members @ probabilities[:, first:]
+        return torch.stack([sums, members.sum(1, keepdim=True).expand_as(sums)])[:, :, None]
+    own = indicator(y, classes).T[first:]
+    conditions = torch.stack([own, 1 - own]) if notion == "equalized_odds" else own[None]
+    per_row = torch.stack([conditions * probabilities.T[first:], conditions])
+    return (per_row @ members.T).movedim(3, 1)
 
 
 def gap_of_totals(totals: Tensor) -> Tensor:
@@ -79,13 +85,13 @@ def fairness_gap(
 
 def prediction_divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
     """Mean KL(p ‖ p′) of two n × classes logits (Robey et al., 2021). Gradients reach both."""
-    log_p, log_other = logits.log_softmax(1), other_logits.log_softmax(1)
-    return (log_p.exp() * (log_p - log_other)).sum(1).mean()
+    log_p, log_other = logits.T.log_softmax(0), other_logits.T.log_softmax(0)
+    return (log_p.exp() * (log_p - log_other)).sum() / len(logits)
 
 
 def scale_gradients(logits: Tensor, y: Tensor) -> Tensor:
     """Each row's derivative of CE(w · logits) at w = 1 (Arjovsky et al., 2019), in closed form."""
-    return ((logits.softmax(1) - indicator(y, logits.shape[1])) * logits).sum(1)
+    return ((softmax(logits) - indicator(y, logits.shape[1])) * logits).sum(1)
 
 
 def irm_penalty(gradients: Tensor) -> Tensor:
@@ -173,7 +179,7 @@ def pseudo_labels(
     weak_logits: Tensor, strong_logits: Tensor, threshold: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """FixMatch (Sohn et al., 2020): each row's masked loss, pseudo-label and mask."""
-    confidence, labels = weak_logits.detach().softmax(1).max(1)
+    confidence, labels = softmax(weak_logits.detach()).max(1)
     confident = (confidence >= threshold).float()
     return confident * F.cross_entropy(strong_logits, labels, reduction="none"), labels, confident
 
@@ -234,12 +240,16 @@ class _KernelMean(torch.autograd.Function):
     @staticmethod
     def forward(context: torch.autograd.function.FunctionCtx, distances: Tensor) -> Tensor:
         total, slope = distances.new_zeros(()), torch.zeros_like(distances)
-        for gamma in (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3):
-            kernel = (distances * -gamma).clamp_(min=-50).exp_()  # denormal numbers are slow
-            total += kernel.mean()
-            slope.add_(kernel, alpha=-gamma / distances.numel())
+        at_once = 1 << 16 if distances.is_cpu else distances.numel()  # so that they stay in the cache
+        for part, slopes in zip(
+            distances.flatten().split(at_once), slope.view(-1).split(at_once), strict=True
+        ):
+            for gamma in (1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3):
+                kernel = (part * (-gamma / math.log(2))).clamp_(min=-72).exp2_()  # exp and denormals are slow
+                total += kernel.sum()
+                slopes.add_(kernel, alpha=-gamma / distances.numel())
         context.save_for_backward(slope)
-        return total
+        return total / distances.numel()
 
     @staticmethod
     def backward(context: torch.autograd.function.BackwardCFunction, *gradients: Tensor) -> Tensor:

@@ -115,6 +115,11 @@ class NarrowGroupNorm(nn.GroupNorm):
         return super().forward(x.float() if narrow else x)
 
 
+def flattened(layers: list[nn.Module]) -> list[nn.Module]:
+    """Before the last activation, whose backward pass is slow on a gradient in another memory layout."""
+    return [*layers[:-1], nn.Flatten(), layers[-1]]
+
+
 def small_cnn(data: DataInfo, width: int = 16) -> Convolutional:
     """Strided convolutions down to at most 4 × 4, then one hidden layer: sized for a CPU."""
     channels, *size = data.input_shape
@@ -128,8 +133,8 @@ def small_cnn(data: DataInfo, width: int = 16) -> Convolutional:
             nn.ReLU(),
         ]
         channels, size = outputs, [(side + 1) // 2 for side in size]
-    head = nn.Flatten(), nn.Linear(channels * size[0] * size[1], 8 * width), nn.ReLU()
-    return Convolutional(data, 8 * width, *layers, *head)
+    head = nn.Linear(channels * size[0] * size[1], 8 * width), nn.ReLU()
+    return Convolutional(data, 8 * width, *flattened(layers), *head)
 
 
 class SpatialMean(nn.Module):

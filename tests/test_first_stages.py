@@ -12,7 +12,7 @@ from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import with_data
 from domainbed_fair.data.inputs import tensor_inputs
 from domainbed_fair.diagnostics import shift
-from domainbed_fair.generators import quality
+from domainbed_fair.generators import blocks, quality
 from domainbed_fair.generators.transformation import Transformation
 from domainbed_fair.hparams_registry import default_hparams
 
@@ -123,3 +123,13 @@ def test_describe(table, tmp_path):
     assert "not a guarantee" in printed and "estimates from below" in printed
     near, far = (float(printed.split(f"s0 - {site}")[1].split()[0]) for site in ("s1", "s3"))
     assert near < far
+
+
+def test_the_generators_instance_norm_is_pytorchs():
+    torch.manual_seed(0)
+    maps, weights = torch.randn(2, 3, 4, 5, 6)
+    results = []
+    for normalise in blocks._InstanceNorm(), torch.nn.InstanceNorm2d(4):
+        found = normalise(given := maps.clone().requires_grad_())
+        results.append((found, *torch.autograd.grad(found, given, weights)))
+    torch.testing.assert_close(*results)

@@ -12,6 +12,7 @@ import torch
 from helpers import first_batch, launch, prepared, refusal, succeed, trained, weights
 
 from domainbed_fair import algorithms, hparams_registry, networks
+from domainbed_fair.lib import devices
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.optim import checkpoints
 from domainbed_fair.records.runs import read_records
@@ -245,3 +246,11 @@ def test_a_bad_metric_is_refused_before_any_job(spec, complaint, table, metrics_
     assert (
         "cannot use the metric" in line and complaint in line and not (metrics_file.parent / "out").exists()
     )
+
+
+def test_large_products_keep_float32_and_the_setting_is_put_back():
+    torch.manual_seed(0)
+    a, b, before = torch.randn(1024, 150), torch.randn(150, 64), torch.backends.mkldnn.matmul.fp32_precision
+    with devices.products_suited_to(len(a)):
+        assert (a @ b - a.double() @ b.double()).abs().max() < 1e-4
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

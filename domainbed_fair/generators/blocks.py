@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from domainbed_fair import losses
 from domainbed_fair.data.data_info import DataInfo
-from domainbed_fair.networks import Convolutional, NarrowGroupNorm, PiecewiseLinear, SpatialMean, perceptron
+from domainbed_fair.networks import Convolutional, PiecewiseLinear, SpatialMean, flattened, perceptron
 
 
 def content_shape(data: DataInfo, width: int) -> tuple[int, ...]:
@@ -68,7 +69,7 @@ def input_reader(data: DataInfo, width: int, n_outputs: int, expand: bool = Fals
         layers += [nn.Conv2d(channels, outputs, 3, 2, 1), nn.LeakyReLU(0.2)]
         channels, size = outputs, [(side + 1) // 2 for side in size]
     head = perceptron(channels * size[0] * size[1], 4 * width, n_outputs)
-    return Convolutional(data, n_outputs, *layers, nn.Flatten(), head)
+    return Convolutional(data, n_outputs, *flattened(layers), head)
 
 
 class Mixer(nn.Module):
@@ -94,15 +95,26 @@ class Mixer(nn.Module):
 class TableDecoder(nn.Module):
     """Content code and vector → rows that are valid: numbers in range, and one category a column."""
 
+    starts: Tensor
+
     def __init__(self, data: DataInfo, width: int, vector_size: int) -> None:
         super().__init__()
         self.layers = perceptron(width + vector_size, 2 * width, data.input_shape[0])
         self.sizes = [len(data.encoding.numeric), *data.encoding.block_sizes]
+        self.register_buffer("starts", torch.tensor(self.sizes).cumsum(0)[:-1], persistent=False)
         self.bounded = all(column.edges for column in data.encoding.numeric)
 
     def forward(self, code: Tensor, vector: Tensor) -> Tensor:
         numbers, *blocks = self._parts(code, vector)
-        return torch.cat([numbers, *map(_one_hot_with_softmax_gradient, blocks)], 1)
+        rows = F.pad(numbers, (0, sum(self.sizes[1:])))
+        if not blocks:
+            return rows
+        likeliest = torch.stack([block.max(1).indices for block in blocks], 1)
+        rows = rows.scatter_(1, self.starts + likeliest, 1.0)
+        if not rows.requires_grad:
+            return rows
+        soft = torch.cat([torch.zeros_like(numbers), *(losses.softmax(block) for block in blocks)], 1)
+        return rows + (soft - soft.detach())  # a one-hot block takes the gradient of its softmax
 
     def errors(self, code: Tensor, vector: Tensor, x: Tensor) -> Tensor:
         """Each row's mean error over its columns: absolute for numbers, cross-entropy for categories."""
@@ -167,6 +179,28 @@ class _Centered(nn.Module):
         return 2 * x - 1
 
 
+class _InstanceNorm(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Standardize.apply(x.float())
+
+
+class _Standardize(torch.autograd.Function):
+    """Each channel of each image. PyTorch's kernels take several times as long on channels-last maps."""
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor) -> Tensor:
+        centered = maps - maps.mean((2, 3), keepdim=True)
+        scales = (centered.square().mean((2, 3), keepdim=True) + 1e-5).rsqrt()
+        context.save_for_backward(centered.mul_(scales), scales)
+        return centered
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        (standard, scales), gradient = context.saved_tensors, gradients[0]
+        along = (standard * gradient).mean((2, 3), keepdim=True)
+        return (standard * -along).add_(gradient).sub_(gradient.mean((2, 3), keepdim=True)).mul_(scales)
+
+
 class _ClampInwards(torch.autograd.Function):
     """A clamp that lets a gradient bring a value back into range. A plain one would strand it."""
 
@@ -181,14 +215,6 @@ class _ClampInwards(torch.autograd.Function):
         return gradients[0] * (gradients[0] * context.saved_tensors[0] >= 0), None, None
 
 
-def _one_hot_with_softmax_gradient(logits: Tensor) -> Tensor:
-    hard = torch.zeros_like(logits).scatter_(1, logits.argmax(1, keepdim=True), 1.0)
-    if not logits.requires_grad:
-        return hard
-    soft = F.softmax(logits, 1)
-    return hard + (soft - soft.detach())
-
-
 def _halvings(data: DataInfo) -> int:
     side = max(data.input_shape[1:])
     return 1 if side <= 32 else 2 if side <= 128 else 3
@@ -201,4 +227,4 @@ def _convolution(inputs: int, outputs: int) -> nn.Module:
 def _normalization(data: DataInfo, channels: int) -> nn.Module:
     if data.is_table:
         return nn.LayerNorm(channels, elementwise_affine=False)
-    return NarrowGroupNorm(channels, channels, affine=False)  # instance norm that stays channels-last
+    return _InstanceNorm()

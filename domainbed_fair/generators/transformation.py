@@ -151,7 +151,7 @@ class StyleTransformation(Generator):
             + inner.loss
         )
         judge_loss = inner.critic_loss + losses.least_squares(self.judge(real), 1)
-        judge_loss = judge_loss + losses.least_squares(self.judge(fake.with_x(samples.detach())), 0)
+        judge_loss = judge_loss + losses.least_squares(scores, 0)
         if self.anchor:
             reading = self.reader(real.x)
             judge_loss = judge_loss + reading.loss(real)
@@ -163,7 +163,7 @@ class StyleTransformation(Generator):
                 + self.hparams["t_leak"]
                 * losses.between_group_variance(content, real.domain, self.data.num_domains)
             )
-        descend(self.optimizer, loss)
+        descend(self.optimizer, loss, retain_graph=True)  # the critic learns from the same scores
         descend(self.judge_optimizer, judge_loss)
         return loss
 

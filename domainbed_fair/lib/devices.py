@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import torch
 from domainbed_fair.lib.errors import UserError
 
 log = logging.getLogger(__name__)
+
+ROWS_FOR_ONEDNN = 500  # with fewer, its cost for each call outweighs the gain
 
 
 def parse_device(name: str) -> torch.device:
@@ -90,6 +93,34 @@ def cpu_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def products_suited_to(rows: int) -> contextlib.AbstractContextManager[None]:
+    """On AMD's processors MKL leaves AVX-512 unused, and oneDNN multiplies large matrices twice as fast."""
+    return (
+        _allowing_bfloat16() if rows >= ROWS_FOR_ONEDNN and _onednn_is_better() else contextlib.nullcontext()
+    )
+
+
+@contextlib.contextmanager
+def _allowing_bfloat16() -> Iterator[None]:
+    """The only switch that hands float32 products to oneDNN. It rounds them only where there is AMX."""
+    settings: Any = torch.backends.mkldnn
+    before, settings.matmul.fp32_precision = settings.matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.matmul.fp32_precision = before
+
+
+@functools.cache
+def _onednn_is_better() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    if not (capabilities.get("avx512_bf16") and "AMD" in capabilities["cpu_name"]):
+        return False
+    too_fine_for_bfloat16 = torch.full((1024, 128), 1 + 2**-20)
+    with _allowing_bfloat16():
+        return torch.equal(too_fine_for_bfloat16 @ torch.eye(128), too_fine_for_bfloat16)
 
 
 def keep_freed_memory() -> None:

@@ -39,12 +39,14 @@ def cycle_rates(model: nn.Module, cycles_done: float) -> None:
             group["lr"] = share * group.setdefault("peak_lr", group["lr"])
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None) -> None:
+def descend(
+    optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float | None = None, retain_graph: bool = False
+) -> None:
     """One step on the optimiser's own parameters. No gradient is computed for any other."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     for parameter in parameters:
         parameter.grad = None
-    loss.backward(inputs=parameters)
+    loss.backward(inputs=parameters, retain_graph=retain_graph)
     if max_norm:
         nn.utils.clip_grad_norm_(parameters, max_norm)
     optimizer.step()
@@ -113,7 +115,7 @@ class RunningGap(nn.Module):
         self.register_buffer("history", empty)
 
     def forward(self, logits: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        totals = self._totals(logits.softmax(1), y, z)
+        totals = self._totals(losses.softmax(logits), y, z)
         if not self.momentum:
             return losses.gap_of_totals(totals)
         self.history = self.momentum * self.history + totals.detach()
@@ -123,7 +125,9 @@ class RunningGap(nn.Module):
     @torch.no_grad()
     def of_decisions(self, logits: Tensor, y: Tensor, z: Tensor) -> Tensor:
         """The batch's hard gap: small logits meet the soft one without changing a decision."""
-        return losses.gap_of_totals(self._totals(losses.indicator(logits.argmax(1), logits.shape[1]), y, z))
+        return losses.gap_of_totals(
+            self._totals(losses.indicator(logits.max(1).indices, logits.shape[1]), y, z)
+        )
 
     def _totals(self, probabilities: Tensor, y: Tensor, z: Tensor) -> Tensor:
         return losses.group_totals(probabilities, y, z, self.num_groups, self.notion)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from domainbed_fair import algorithms, metrics
+from domainbed_fair import algorithms, losses, metrics
 from domainbed_fair.adapters.scorers import people_of
 from domainbed_fair.correction.judging import tested
 from domainbed_fair.data import augment
@@ -74,7 +74,8 @@ class Training:
             started = time.perf_counter()
             self._prepare()
             if self.algorithm.ITERATIVE:
-                yield from self._take_steps(checkpoint)
+                with devices.products_suited_to(self.algorithm.rows_a_step):
+                    yield from self._take_steps(checkpoint)
             else:
                 step_time = (time.perf_counter() - started) / self.steps
                 self.records = [self._record(self.steps - 1, {}, step_time)]
@@ -164,7 +165,7 @@ class Training:
         self.algorithm.train()
         if not logits.isfinite().all():
             raise FloatingPointError("the model's predictions are not finite")
-        return logits.T.softmax(0).T.numpy()
+        return losses.softmax(logits).numpy()
 
     def threshold(self) -> float | None:
         """For a row alone. Under a quota, it is the score that fills it on the validation rows."""
