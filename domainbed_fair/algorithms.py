@@ -161,6 +161,13 @@ class Algorithm(nn.Module):
         """Logits."""
         raise NotImplementedError
 
+    def readable(self, rows: Rows) -> Rows:
+        """The rows as `predict` is handed them. A built-in's may take codes in place of one-hot blocks."""
+        return rows.coded() if type(self).predict.__module__ == __name__ and self._takes_codes() else rows
+
+    def _takes_codes(self) -> bool:
+        return False
+
 
 class ERM(Algorithm):
     """Empirical risk minimisation (Vapnik, 1999)."""
@@ -200,6 +207,9 @@ class ERM(Algorithm):
 
     def predict(self, x: Tensor) -> Tensor:
         return self.network(x)
+
+    def _takes_codes(self) -> bool:
+        return networks.takes_codes(self.network)
 
 
 # Domain generalization
@@ -622,7 +632,7 @@ class FEDORAPlus(Algorithm):
         from domainbed_fair.correction.calibration import adapted
 
         data, level = self.hparams.data, self.hparams["fairness_level"]
-        chances = self.scorer.chances(target.map(self.scorer).cpu().numpy(), own_prices=True)
+        chances = self.scorer.chances(self.readable(target).map(self.scorer).cpu().numpy(), own_prices=True)
         self.frontier = adapted(self.frontier, chances, scorers.people_of(target, data), data.rule, level)
 
     def chances(self, outputs: Tensor) -> Chances:
@@ -631,6 +641,9 @@ class FEDORAPlus(Algorithm):
     def predict(self, x: Tensor) -> Tensor:
         prices = np.array(self.frontier.at(self.hparams["fairness_level"]).prices)
         return torch.from_numpy(self.chances(self.scorer(x)).logits(prices)).to(x.device)
+
+    def _takes_codes(self) -> bool:
+        return self.scorer.takes_codes
 
 
 # Other fair methods
@@ -1021,7 +1034,7 @@ class _Estimator(Algorithm):
         data, weights = self.hparams.data, self.row_weights(train)
         self.scorer = estimators.fit(
             self.make_estimator(),
-            train.map(torch.clone).cpu().numpy(),
+            train.coded().map(torch.clone).cpu().numpy(),
             train.y.cpu().numpy(),
             data.encoding,
             data.num_classes,
@@ -1036,6 +1049,9 @@ class _Estimator(Algorithm):
 
     def predict(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self.scorer.logits(x.cpu().numpy())).to(x.device)
+
+    def _takes_codes(self) -> bool:
+        return True
 
 
 class GradientBoosting(_Estimator):

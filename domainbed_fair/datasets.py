@@ -13,7 +13,7 @@ from torch import Tensor
 from domainbed_fair import networks
 from domainbed_fair.data import augment
 from domainbed_fair.data.encoding import TableEncoding
-from domainbed_fair.data.inputs import Inputs, image_inputs, table_inputs
+from domainbed_fair.data.inputs import Inputs, TableInputs, image_inputs
 from domainbed_fair.data.samples import Samples
 from domainbed_fair.lib import plugins
 from domainbed_fair.lib.distributions import Choice, Kind, LogUniform, Option, as_distribution
@@ -173,7 +173,7 @@ class MultipleDomainDataset:
 
     def inputs(self, rows: np.ndarray, encoding: TableEncoding, device: torch.device) -> Inputs:
         if self.samples.is_table:
-            return table_inputs(self.samples.x, rows, self.samples.columns, encoding, device)
+            return TableInputs(self.samples.x[rows], self.samples.columns, encoding, device)
         return image_inputs(self.samples.x, rows, device)
 
     def shape_under(self, encoding: TableEncoding) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ LEARNING_RATE = ByKind(
     small_image=LogUniform(10**-4.5, 10**-2.5, default=1e-3),
     image=LogUniform(1e-5, 10**-3.5, default=5e-5),
 )
+MANY_CATEGORIES = 500
 TABLE_MLP = {"mlp_width": 64, "mlp_depth": 3, "mlp_dropout": 0.0}
 # On tables `mlp_*` sizes the featurizer too, so there it stays what every other algorithm has.
 DISCRIMINATOR_SIZES = {
@@ -77,19 +78,39 @@ class PiecewiseLinear(nn.Module):
         expanded = len(self.slopes)
         if not expanded:
             return x
-        ramps = torch.addcmul(self.offsets, x[:, :expanded, None], self.slopes).clamp(0, 1)
-        return torch.cat([ramps.flatten(1), x[:, expanded:]], 1)
+        ramps = torch.addcmul(self.offsets, x[:, :expanded, None], self.slopes).clamp_(0, 1).flatten(1)
+        return ramps if expanded == x.shape[1] else torch.cat([ramps, x[:, expanded:]], 1)
 
 
 class TableFeaturizer(nn.Module):
     def __init__(self, hparams: HParams) -> None:
         super().__init__()
-        self.expand = PiecewiseLinear(hparams.data.encoding)
+        self.encoding = hparams.data.encoding
+        self.expand = PiecewiseLinear(self.encoding)
         self.n_outputs = hparams["mlp_width"]
         self.mlp = MLP(self.expand.n_outputs, self.n_outputs, hparams)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mlp(self.expand(x))
+        return self.mlp(self.expand(x)) if x.shape[1] == self.encoding.width else self._of_coded(x)
+
+    def _of_coded(self, x: Tensor) -> Tensor:
+        """A category's weights are looked up, where its one-hot block would be multiplied by them all."""
+        first: Any = self.mlp.layers[0]
+        count = len(self.encoding.numeric)
+        numbers, codes = self.expand(x[:, :count]), x[:, count:].long()
+        places = (
+            torch.from_numpy(self.encoding.block_starts).to(x.device) + numbers.shape[1] - count + codes - 1
+        )
+        looked_up = (first.weight.T[places] * (codes > 0)[..., None]).sum(1)
+        return self.mlp.layers[1:](
+            F.linear(numbers, first.weight[:, : numbers.shape[1]], first.bias) + looked_up
+        )
+
+
+def takes_codes(network: nn.Module) -> bool:
+    """Whether it reads coded inputs, and has so many categories that this pays."""
+    first = network[0] if type(network) is nn.Sequential else None
+    return type(first) is TableFeaturizer and sum(first.encoding.block_sizes) > MANY_CATEGORIES
 
 
 class Convolutional(nn.Module):

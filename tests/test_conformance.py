@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from helpers import FOR_IMAGES, VARIANTS, first_batch, prepared
 from domainbed_fair import algorithms, check_algorithm, hparams_registry
 from domainbed_fair.conformance import check_dataset, check_metric
 from domainbed_fair.data.batches import Batch, Cells, Partners, Rows, Unlabeled
-from domainbed_fair.data.inputs import tensor_inputs
 from domainbed_fair.generators.base import FirstStage
 
 
@@ -123,7 +123,7 @@ def on_meta(value):
     if isinstance(value, torch.Tensor):
         return value.to("meta")
     if isinstance(value, Rows):
-        inputs = tensor_inputs(value.inputs(torch.arange(len(value))).to("meta"))
+        inputs = functools.partial(value.inputs(torch.arange(len(value))).to("meta").index_select, 0)
         return Rows(inputs, on_meta(value.y), on_meta(value.z), on_meta(value.domain), str)
     if isinstance(value, Cells | Partners | Batch | torch.nn.Module):
         vars(value).update({name: on_meta(part) for name, part in vars(value).items()})

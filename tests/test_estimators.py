@@ -131,7 +131,7 @@ def test_a_mixture_gives_each_member_its_share_of_every_group(boosted):
     x, z = boosted.train.map(torch.clone).numpy(), boosted.train.z.numpy()
     for group in 0, 1:
         shares = np.array([0.1, 0.3, 0.6])
-        chosen = estimators._share_out(x[z == group], shares, lottery=group)
+        chosen = estimators.Scorer([], shares, boosted.data.encoding, 2).chosen(x[z == group], lottery=group)
         assert np.bincount(chosen) / len(chosen) == pytest.approx(shares, abs=0.05)
 
 

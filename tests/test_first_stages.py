@@ -10,7 +10,6 @@ from PIL import Image
 
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import with_data
-from domainbed_fair.data.inputs import tensor_inputs
 from domainbed_fair.diagnostics import shift
 from domainbed_fair.generators import blocks, quality
 from domainbed_fair.generators.transformation import Transformation
@@ -78,7 +77,7 @@ def test_without_a_sensitive_factor_a_sample_keeps_its_group(table):
 def test_t_takes_images_of_any_size(size):
     hparams = default_hparams("FEDORA", "ccMNIST") | {"pretrain_batch_size": 2, "generator_width": 4}
     model, labels = Transformation(with_data(hparams, (3, *size), 2, 2, 2)), torch.tensor([0, 1])
-    rows = Rows(tensor_inputs(torch.rand(2, 3, *size)), labels, labels, labels, str)
+    rows = Rows(torch.rand(2, 3, *size).__getitem__, labels, labels, labels, str)
     model.start(rows)
     assert model.update(rows, 0).isfinite()
     samples = model(rows.inputs(labels), labels)[0]
@@ -105,7 +104,7 @@ def test_estimated_distances_are_just_below_those_of_gaussians():
     torch.manual_seed(0)
     means, domain = [0, 0, 1, 3], torch.arange(4).repeat_interleave(20_000)
     x = torch.randn(len(domain), 1) + torch.tensor(means)[domain, None]
-    rows = Rows(tensor_inputs(x), 0 * domain, 0 * domain, domain, str)
+    rows = Rows(x.__getitem__, 0 * domain, 0 * domain, domain, str)
     found = shift.estimated_distances(rows, with_data({}, (1,), 2, 4, 2).data)[0]
     for mean, estimate in zip(means, found, strict=True):
         p, q = scipy.stats.norm(0).pdf, scipy.stats.norm(mean).pdf

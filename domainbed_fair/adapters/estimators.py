@@ -22,6 +22,7 @@ from domainbed_fair.lib.threads import one_thread
 LEVELS = 254  # steps from a column's lowest quantile to its highest: with both ends, boosting's 255 bins
 LEAST_PROBABILITY = 1e-12
 WINNING_MARGIN = 1e-4  # of logits
+MOST_ONE_HOT_VALUES = 500_000_000  # rows × inputs, at 8 bytes each
 LOTTERIES = 32
 LOTTERY_TURNS = 50  # how often a row's ticket may go round when one input grows by 1
 
@@ -42,13 +43,26 @@ class Scorer:
 
     def logits(self, x: np.ndarray) -> np.ndarray:
         """Rows × classes. A row's logits do not depend on the other rows."""
-        chosen = _share_out(x, self.shares, self.lottery)
+        chosen = self.chosen(x, self.lottery)
         logits = np.empty((len(x), self.num_classes))
         with one_thread():
             for index in np.unique(chosen):
                 rows = chosen == index
                 logits[rows] = _logits(self.members[index], self.inputs(x[rows]), self.num_classes)
         return logits
+
+    def chosen(self, x: np.ndarray, lottery: int) -> np.ndarray:
+        """Each row's member, by a ticket from 0 to 1 that is spread as evenly in every group as a random one.
+
+        Unlike a hash, it hardly moves when an input's last digit does, as image features' do between
+        machines.
+        """
+        encoding, count = self.encoding, len(self.encoding.numeric)
+        stream = np.random.RandomState(lottery)  # which never changes
+        turns, codes = stream.uniform(0, LOTTERY_TURNS, encoding.width), encoding.category_codes(x)
+        tickets = (x[:, :count] * turns[:count]).sum(1)
+        tickets += (turns[encoding.block_starts + codes - 1] * (codes > 0)).sum(1)
+        return np.searchsorted(self.shares.cumsum()[:-1], tickets % 1, side="right")
 
 
 def fit(
@@ -76,6 +90,12 @@ def fit(
     if weights is not None and not takes_weights(estimator):
         raise UserError(
             f"{type(final_step(estimator)).__name__}.fit takes no sample_weight, so it cannot use weights"
+        )
+    if not coded and encoding.categorical and len(x) * encoding.width > MOST_ONE_HOT_VALUES:
+        raise UserError(
+            f"{type(estimator).__name__} takes a column for each category, and {len(x):,} rows of "
+            f"{encoding.width:,} inputs are too many; --drop the columns of many categories, or take "
+            "GradientBoosting or FEDORAPlus"
         )
     inputs = _inputs(x, encoding, estimator, coded)
     try:
@@ -186,17 +206,6 @@ def _members(fitted: Any) -> list[tuple[float, Any]]:
     return [(1.0, fitted)]
 
 
-def _share_out(x: np.ndarray, shares: np.ndarray, lottery: int) -> np.ndarray:
-    """Each row's member, by a ticket from 0 to 1 that is spread as evenly in every group as a random one.
-
-    Unlike a hash, it hardly moves when an input's last digit does, as image features' do between machines.
-    """
-    turns = np.random.RandomState(lottery).uniform(
-        0, LOTTERY_TURNS, x.shape[1]
-    )  # a stream that never changes
-    return np.searchsorted(shares.cumsum()[:-1], (x * turns).sum(1) % 1, side="right")
-
-
 def _truest_lottery(scorer: Scorer, x: np.ndarray, cells: np.ndarray) -> int:
     """The one whose rates in these cells are nearest the mixture's. It matters where many rows are alike."""
     with one_thread():
@@ -204,7 +213,7 @@ def _truest_lottery(scorer: Scorer, x: np.ndarray, cells: np.ndarray) -> int:
     expected, sizes = scorer.shares @ decisions, np.bincount(cells).clip(LEAST_ROWS)
 
     def distance(lottery: int) -> float:
-        drawn = decisions[_share_out(x, scorer.shares, lottery), np.arange(len(x))]
+        drawn = decisions[scorer.chosen(x, lottery), np.arange(len(x))]
         return np.abs(np.bincount(cells, drawn - expected) / sizes).max()
 
     return min(range(LOTTERIES), key=distance)
@@ -227,11 +236,10 @@ def _coded(x: np.ndarray, encoding: TableEncoding) -> np.ndarray:
 
 def _inputs(x: np.ndarray, encoding: TableEncoding, estimator: Any, coded: bool) -> Any:
     """Quantiles are rounded, so that no split point is a training value. Pipelines get column names."""
-    x = _coded(x, encoding) if coded else x.astype(float)
-    for index, column in enumerate(encoding.numeric):
-        if column.edges:
-            steps = max(LEVELS, column.bins) / 2
-            x[:, index] = np.round(x[:, index] * steps) / steps
+    x = _coded(x, encoding) if coded else encoding.one_hot(x)
+    steps = np.array([max(LEVELS, column.bins) / 2 for column in encoding.numeric])
+    numbers = x[:, : len(steps)]
+    np.divide(np.round(numbers * steps), steps, out=numbers, where=encoding.has_quantiles)
     if not any(isinstance(part, Pipeline) for part in _parts(estimator)):
         return x
     names = [column.name for column in encoding.numeric]

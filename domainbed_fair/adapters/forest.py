@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 
 from domainbed_fair.data.encoding import TableEncoding
-from domainbed_fair.data.samples import Column
 from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.lib.threads import one_thread
 
@@ -29,21 +28,10 @@ class Columns:
 
     @classmethod
     def of(cls, x: np.ndarray, encoding: TableEncoding) -> Self:
-        """From a network's inputs."""
-        return cls._of(x[:, : len(encoding.numeric)], encoding.category_codes(x), encoding)
-
-    @classmethod
-    def of_rows(cls, x: np.ndarray, columns: tuple[Column, ...], encoding: TableEncoding) -> Self:
-        """From stored rows, with no one-hot block in between."""
-        numbers, slots = encoding.encode(x, columns)
-        starts = np.cumsum([len(encoding.numeric), *encoding.block_sizes])[:-1]
-        return cls._of(numbers, np.where(slots == encoding.width, 0, slots - starts + 1), encoding)
-
-    @classmethod
-    def _of(cls, numbers: np.ndarray, codes: np.ndarray, encoding: TableEncoding) -> Self:
-        spans = np.array([1 if column.edges else DEVIATIONS for column in encoding.numeric])
-        levels = np.rint(((numbers / spans).clip(-1, 1) + 1) * (LEVELS / 2)).astype(np.uint8)
-        return cls(levels.T, codes.T.astype(np.int32), encoding.block_sizes)
+        """From inputs, coded or not."""
+        numbers = x[:, : len(encoding.numeric)] / np.where(encoding.has_quantiles, 1, DEVIATIONS)
+        levels = np.rint((numbers.clip(-1, 1) + 1) * (LEVELS / 2)).astype(np.uint8)
+        return cls(levels.T, encoding.category_codes(x).T.astype(np.int32), encoding.block_sizes)
 
     def __getitem__(self, rows: np.ndarray) -> "Columns":
         return Columns(self.levels[:, rows], self.codes[:, rows], self.sizes)

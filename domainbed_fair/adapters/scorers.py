@@ -26,7 +26,7 @@ FOLDS = 4
 TWO_FOLDS_FROM_ROWS = 200_000  # half of so many is enough to learn from
 IMAGE_FOLDS = 8  # of which one network holds back one
 GROUP_ROWS = 50_000  # are enough for the trees of the group
-VALUES_AT_ONCE = 1 << 24
+VALUES_AT_ONCE = 1 << 22
 
 
 def checked(name: str, is_table: bool) -> str:
@@ -65,6 +65,7 @@ class Scorer(nn.Module):
     """One member for each fold, fitted on the other folds. New rows get the members' mean."""
 
     holds_rows = False
+    takes_codes = False
 
     def __init__(self, hparams: HParams) -> None:
         super().__init__()
@@ -110,8 +111,10 @@ class Scorer(nn.Module):
 class Trees(Scorer):
     labels: list[Any]
     groups: list[Forest]
+    takes_codes = True
 
     def fit(self, train: Rows) -> tuple[np.ndarray, np.ndarray]:
+        train = train.coded()
         data, table, folds = self.data, self._columns(train), self.held_back(train)
         y, z, rounds = train.y.cpu().numpy(), train.z.cpu().numpy(), self.hparams["trees"]
         weights = None if train.weight is None else train.weight.cpu().numpy()
@@ -144,17 +147,16 @@ class Trees(Scorer):
         return member.logits(table)
 
     def _mean_of(self, x: Tensor, members: slice) -> Tensor:
-        dense = x.cpu().numpy()
-        table = Columns.of(dense, self.data.encoding)
-        logits = [self._label_logits(member, dense, table) for member in self.labels[members]]
+        inputs = x.cpu().numpy()
+        table = Columns.of(inputs, self.data.encoding)
+        logits = [self._label_logits(member, inputs, table) for member in self.labels[members]]
         outputs = ensembles.mean_outputs(logits, self.groups[members], table, self.conditions)
         return torch.from_numpy(outputs).to(x.device)
 
     def _columns(self, train: Rows) -> Columns:
-        """A few rows at a time, so that the one-hot inputs are never all in memory."""
-        positions = torch.arange(len(train), device=train.device).split(
-            VALUES_AT_ONCE // self.data.encoding.width + 1
-        )
+        """A few rows at a time, since their floats are far larger than their levels."""
+        at_once = VALUES_AT_ONCE // len(self.data.encoding.names) + 1
+        positions = torch.arange(len(train), device=train.device).split(at_once)
         parts = [Columns.of(train.inputs(part).cpu().numpy(), self.data.encoding) for part in positions]
         return Columns(
             np.hstack([p.levels for p in parts]), np.hstack([p.codes for p in parts]), parts[0].sizes

@@ -3,14 +3,14 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from domainbed_fair.data.inputs import Inputs
+from domainbed_fair.data.inputs import Inputs, TableInputs
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
 
@@ -170,6 +170,10 @@ class Rows:
             None if self.unit is None else self.unit[positions],
         )
 
+    def coded(self) -> "Rows":
+        """With a code for each one-hot block, where the inputs allow. See `TableEncoding`."""
+        return replace(self, inputs=self.inputs.coded) if isinstance(self.inputs, TableInputs) else self
+
     def cells(self, cell_of_row: Tensor, num_cells: int) -> Cells:
         """A sampler that follows the rows' weights. It draws from torch's stream, not from the batches'."""
         return Cells(cell_of_row, num_cells, None, self.weight)
@@ -210,7 +214,8 @@ class Rows:
         if positions is None:
             positions = torch.arange(len(self), device=self.device)
         values_at_once = 1 << 23 if self.device.type == "cuda" else 1 << 17
-        rows_at_once = max(values_at_once // self.inputs(positions[:1]).numel(), 16)
+        one = self.inputs(positions[:1])
+        rows_at_once = max(values_at_once // one.numel(), 256 if one.ndim == 2 else 16)
         outputs = torch.empty(0)
         for start in range(0, len(positions), rows_at_once):
             part = function(self.inputs(positions[start : start + rows_at_once]))

@@ -63,7 +63,10 @@ class Categorical:
 
 @dataclass(frozen=True)
 class TableEncoding:
-    """The inputs are the numeric columns, those with most bins first, then the one-hot blocks."""
+    """The inputs are the numeric columns, those with most bins first, then the one-hot blocks.
+
+    In *coded* inputs one number stands for each block: which of its inputs is set, from 1, or 0 for none.
+    """
 
     numeric: tuple[Numeric, ...]
     categorical: tuple[Categorical, ...] = ()
@@ -107,6 +110,15 @@ class TableEncoding:
     def block_sizes(self) -> list[int]:
         return [len(column.categories) for column in self.categorical]
 
+    @cached_property
+    def block_starts(self) -> np.ndarray:
+        return np.cumsum([len(self.numeric), *self.block_sizes])[:-1]
+
+    @cached_property
+    def has_quantiles(self) -> np.ndarray:
+        """For each numeric column."""
+        return np.array([bool(column.edges) for column in self.numeric], bool)
+
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.numeric] + [column.name for column in self.categorical]
@@ -131,8 +143,23 @@ class TableEncoding:
             start += len(categorical.categories)
         return np.ascontiguousarray(numbers.T), np.ascontiguousarray(slots.T)
 
+    def coded(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """From what `encode` gives."""
+        codes = np.where(slots == self.width, 0, slots - self.block_starts + 1)
+        return np.hstack([numbers, codes], dtype=np.float32)
+
+    def one_hot(self, inputs: np.ndarray) -> np.ndarray:
+        """From inputs in either form."""
+        numbers, codes = inputs[:, : len(self.numeric)], self.category_codes(inputs)
+        full, (rows, columns) = np.zeros((len(inputs), self.width)), codes.nonzero()
+        full[:, : len(self.numeric)] = numbers
+        full[rows, self.block_starts[columns] + codes[rows, columns] - 1] = 1
+        return full
+
     def category_codes(self, inputs: np.ndarray) -> np.ndarray:
-        """Rows × categorical columns: which input of each block is set, from 1, or 0 for none."""
+        """Rows × categorical columns, from inputs in either form."""
+        if inputs.shape[1] != self.width:
+            return inputs[:, len(self.numeric) :].astype(np.intp)
         codes, start = np.empty((len(inputs), len(self.categorical)), np.intp), len(self.numeric)
         for index, size in enumerate(self.block_sizes):
             codes[:, index] = inputs[:, start : start + size] @ np.arange(1, size + 1, dtype=inputs.dtype)

@@ -1,5 +1,6 @@
 """Stored rows, ready to be fetched by position as the float tensors that networks take."""
 
+import functools
 import warnings
 from collections.abc import Callable
 
@@ -15,31 +16,35 @@ Inputs = Callable[[Tensor], Tensor]
 DENSE_TABLE_BYTES = 1 << 27
 
 
-def tensor_inputs(x: Tensor) -> Inputs:
-    return lambda positions: x.index_select(0, positions)
-
-
-def table_inputs(
-    x: np.ndarray,
-    rows: np.ndarray,
-    columns: tuple[Column, ...],
-    encoding: TableEncoding,
-    device: torch.device,
-) -> Inputs:
+class TableInputs:
     """One-hot blocks are expanded once where that is small, and otherwise for each batch."""
-    numbers, slots = (torch.from_numpy(part).to(device) for part in encoding.encode(x[rows], columns))
-    if not encoding.categorical:
-        return tensor_inputs(numbers)
-    width = encoding.width
 
-    def expand(positions: Tensor) -> Tensor:
-        inputs = numbers.new_zeros(len(positions), width + 1)  # the last takes unseen categories
-        inputs[:, : numbers.shape[1]] = numbers.index_select(0, positions)
-        return inputs.scatter_(1, slots.index_select(0, positions).long(), 1.0)[:, :width]
+    def __init__(
+        self, x: np.ndarray, columns: tuple[Column, ...], encoding: TableEncoding, device: torch.device
+    ) -> None:
+        self.encoding = encoding
+        self.numbers, self.slots = (torch.from_numpy(part).to(device) for part in encoding.encode(x, columns))
 
-    if 4 * len(rows) * width > DENSE_TABLE_BYTES:
-        return expand
-    return tensor_inputs(expand(torch.arange(len(rows), device=device)).contiguous())
+    def __call__(self, positions: Tensor) -> Tensor:
+        return self._expand(positions) if self._whole is None else self._whole.index_select(0, positions)
+
+    def coded(self, positions: Tensor) -> Tensor:
+        parts = (part.index_select(0, positions).cpu().numpy() for part in (self.numbers, self.slots))
+        return torch.from_numpy(self.encoding.coded(*parts)).to(positions.device)
+
+    @functools.cached_property
+    def _whole(self) -> Tensor | None:
+        if not self.encoding.categorical:
+            return self.numbers
+        if 4 * len(self.slots) * self.encoding.width > DENSE_TABLE_BYTES:
+            return None
+        return self._expand(torch.arange(len(self.slots), device=self.slots.device)).contiguous()
+
+    def _expand(self, positions: Tensor) -> Tensor:
+        width = self.encoding.width
+        inputs = self.numbers.new_zeros(len(positions), width + 1)  # the last takes unseen categories
+        inputs[:, : self.numbers.shape[1]] = self.numbers.index_select(0, positions)
+        return inputs.scatter_(1, self.slots.index_select(0, positions).long(), 1.0)[:, :width]
 
 
 def image_inputs(pixels: np.ndarray, rows: np.ndarray, device: torch.device) -> Inputs:

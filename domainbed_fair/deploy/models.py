@@ -23,7 +23,7 @@ from domainbed_fair.correction.frontier import Frontier
 from domainbed_fair.data.batches import Rows
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.encoding import TableEncoding
-from domainbed_fair.data.inputs import image_inputs, table_inputs
+from domainbed_fair.data.inputs import TableInputs, image_inputs
 from domainbed_fair.data.samples import Column
 from domainbed_fair.decisions import Rule
 from domainbed_fair.deploy.first_format import _FirstFEDORAPlus
@@ -194,13 +194,12 @@ class Model:
             x = embedding.embed(self.backbone, x, device)
             columns = embedding.feature_columns(x.shape[1])
         inputs = (
-            table_inputs(x, rows, columns, self.data.encoding, device)
-            if columns
-            else image_inputs(x, rows, device)
+            TableInputs(x, columns, self.data.encoding, device) if columns else image_inputs(x, rows, device)
         )
         blank = torch.zeros(len(x), dtype=torch.long, device=device)
         with _evaluating(self.classifier):
-            return Rows(inputs, blank, blank, blank, str).map(function).cpu().double().numpy()
+            readable = self.classifier.readable(Rows(inputs, blank, blank, blank, str))
+            return readable.map(function).cpu().double().numpy()
 
 
 def write_model(path: Path, info: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -281,7 +280,7 @@ def _estimator_contents(
         architecture = None if own_code else ESTIMATOR
         loaded = _blank(type(trained) if own_code else algorithms._Estimator, info)
         _fill(loaded, weights, architecture)
-        x = training.train.map(torch.clone).cpu()
+        x = training.train.coded().map(torch.clone).cpu()
         _check_predictions(training, loaded, [training.train.subset(torch.arange(len(x))[:256])])
         return architecture, weights, storage.holds_rows(trained.scorer, x.numpy())
 

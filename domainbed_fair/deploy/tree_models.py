@@ -46,7 +46,8 @@ class TreeModel:
         conditions = 1 if self.info["frontier"]["notion"] == PARITY else len(self.info["classes"])
         parts = []
         for start in range(0, len(x), ROWS_AT_ONCE):
-            table = Columns.of_rows(x[start : start + ROWS_AT_ONCE], columns, self.encoding)
+            coded = self.encoding.coded(*self.encoding.encode(x[start : start + ROWS_AT_ONCE], columns))
+            table = Columns.of(coded, self.encoding)
             logits = [forest.logits(table) for forest in self.labels]
             parts.append(ensembles.mean_outputs(logits, self.groups, table, conditions))
         return np.concatenate(parts)

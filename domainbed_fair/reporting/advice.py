@@ -27,17 +27,30 @@ class Advice:
     @cached_property
     def ranking(self) -> list[str]:
         """The best first: those that meet the level, by accuracy, and then the others, by fairness."""
-        rows = [label for label in self.results.cells if not math.isnan(self._mean(label, "acc"))]
-        rows = [label for label in rows if not self.marks.objection(label, AVERAGE, "acc")]
-        sign = 1 if metric_named(self.metric).higher_is_better else -1
 
         def merit(label: str) -> tuple[float, ...]:
-            accuracy, fairness = self._mean(label, "acc"), sign * self._mean(label, self.metric)
-            if math.isnan(fairness) or self.marks.objection(label, AVERAGE, self.metric):
+            accuracy = self._mean(label, "acc")
+            if label not in self._fairness:
                 return 0, accuracy
-            return (2 + self._holds(label), accuracy) if self._meets(label) else (1, fairness)
+            return (2 + self._holds(label), accuracy) if self._meets(label) else (1, self._fairness[label])
 
-        return sorted(rows, key=merit, reverse=True)
+        return sorted(self._useful, key=merit, reverse=True)
+
+    @cached_property
+    def _useful(self) -> list[str]:
+        rows = [label for label in self.results.cells if not math.isnan(self._mean(label, "acc"))]
+        return [label for label in rows if not self.marks.objection(label, AVERAGE, "acc")]
+
+    @cached_property
+    def _fairness(self) -> dict[str, float]:
+        """Higher is fairer. Only of the rows whose figure counts."""
+        sign = 1 if metric_named(self.metric).higher_is_better else -1
+        return {
+            label: sign * mean
+            for label in self._useful
+            if not math.isnan(mean := self._mean(label, self.metric))
+            and not self.marks.objection(label, AVERAGE, self.metric)
+        }
 
     @property
     def best(self) -> str | None:
@@ -85,7 +98,7 @@ class Advice:
         if math.isnan(self._mean(best, self.metric)):
             said = [f"{best} is the most accurate. {title} is undefined, so none is known to be fair."]
         elif self.metric != "dp":
-            said = [f"Take {best}: of those that clearly beat a blind guess, it has the best {title}."]
+            said = [f"Take {best}: it is the most accurate of those whose {title} is the best or near it."]
         elif self._meets(best):
             which = "only one" if sum(map(self._meets, self.ranking)) == 1 else "most accurate"
             what = f"reaches DP {results.level:g} on average"
@@ -134,8 +147,13 @@ class Advice:
         return self.results.estimate(label, AVERAGE, metric).mean
 
     def _meets(self, label: str) -> bool:
-        return self.metric == "dp" and self._mean(label, "dp") >= self.results.level
+        """Another metric than DP has no level, so the bar is to be as fair as the fairest."""
+        if self.metric == "dp":
+            return self._mean(label, "dp") >= self.results.level
+        fairest = max(self._fairness, key=self._fairness.__getitem__)
+        difference = Comparison(self.results, fairest, self.marks).difference(label, self.metric)
+        return label == fairest or difference.verdict == "no clear difference"
 
     def _holds(self, label: str) -> bool:
-        verdicts = [span.verdict for span in self.spans(label)]
+        verdicts = [span.verdict for span in self.spans(label)] if self.metric == "dp" else []
         return verdicts.count("fail") <= (1 - DOMAINS_THAT_HOLD) * len(verdicts) + 1e-9

@@ -157,7 +157,7 @@ class Training:
         with self.data.as_current():
             logits = torch.cat(
                 [
-                    rows.map(self.algorithm.predict).cpu().double()
+                    self.algorithm.readable(rows).map(self.algorithm.predict).cpu().double()
                     for rows in self.rows.measured.values()
                     if len(rows)
                 ]
@@ -249,7 +249,7 @@ class Training:
             if len(rows := self.rows.measured[f"env{env}_in"]):
                 people = dataclasses.replace(people_of(rows, self.data), groups=len(self.rows.samples.groups))
                 frontier[f"env{env}"] = tested(
-                    model.frontier, model.chances(rows.map(model.scorer)), people, self.rule
+                    model.frontier, model.chances(model.readable(rows).map(model.scorer)), people, self.rule
                 )
         return {"outlook": model.frontier.outlook(self.job.hparams["fairness_level"]), "frontier": frontier}
 
