@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint versions reference
+.PHONY: demo test lint versions reference gpu-check
 
 demo: .venv/installed
 	$(BIN)/python -m domainbed_fair.scripts.sweep launch
@@ -15,6 +15,14 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# Each part goes on after a failure, so that the report names them all.
+gpu-check: .venv/installed-dev
+	$(BIN)/python -c "import torch; print('PyTorch', torch.__version__, 'on', torch.cuda.get_device_name())" > gpu-report.txt
+	-$(BIN)/pytest -n 2 -q --tb=short tests/test_gpu.py >> gpu-report.txt 2>&1
+	-$(BIN)/domainbed-fair benchmark --device cuda --only sweep tables images precision \
+		--algorithms ERM MMD FEDORA FCR >> gpu-report.txt 2>&1
+	cat gpu-report.txt
 
 versions: .venv/installed-dev
 	$(BIN)/python tests/record_versions.py $(if $(RELEASED),--released $(RELEASED))

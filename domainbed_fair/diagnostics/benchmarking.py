@@ -1,42 +1,35 @@
 """The benchmark's tables."""
 
 import dataclasses
+import functools
 import itertools
 import json
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from domainbed_fair import algorithms
 from domainbed_fair.diagnostics import timing
 from domainbed_fair.diagnostics.timing import BATCH, COLUMNS, DOMAINS, ROWS
+from domainbed_fair.diagnostics.workbench import ROLES, Cost, Workbench, command
 from domainbed_fair.lib.job_args import JobArgs
-from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting.tables import Cell, Grid
 from domainbed_fair.sweeps import machine
 from domainbed_fair.training.jobs import Job, Pairing
 
 SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and DomainBed have
 SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
-ROLES = {"label": "label", "sensitive": "group", "domain": "site"}
+DOMAINBEDS = ("ERM", "IRM", "GroupDRO", "Mixup", "MLDG", "CORAL", "MMD", "DANN", "CDANN")
 TRIALS = 6
 SOURCES, ROWS_A_STEP = (10, 100), 1000
 
 
 class Benchmark:
-    def __init__(self, folder: Path, names: Sequence[str] | None, scale: float, device: str) -> None:
-        self.folder, self.names, self.scale, self.device = folder, names or algorithms.BUILT_IN, scale, device
-        self.steps, self.table_sizes, self.image_counts = (
-            self._scaled(1000) + 1,
-            self._sizes(ROWS),
-            self._sizes(1000),
-        )
-        os.environ["DOMAINBED_FAIR_CACHE"] = str(folder / "cache")
-        torch.optim.Adam([torch.zeros(1)])  # so that forked measurements start warm
+    def __init__(self, bench: Workbench, names: Sequence[str] | None, data_dir: str | None) -> None:
+        self.bench, self.names, self.data_dir = bench, names or algorithms.BUILT_IN, data_dir
+        self.folder, self.steps = bench.folder, bench.steps
+        self.table_sizes, self.image_counts = bench.sizes(ROWS), bench.sizes(1000)
 
     def sweep(self) -> Grid:
         cpus, jobs = machine.usable_cpus(), TRIALS * DOMAINS
@@ -44,7 +37,7 @@ class Benchmark:
         grid = Grid(title, ["Rows", "seconds", "a job", "bare loop", "ratio", "peak MB"])
         grid.notes = [f"The bare loop is timed warm, with a copy on each of {cpus} cores."]
         for rows in self.table_sizes:
-            seconds, memory = self._launch(
+            seconds, memory = self.bench.launch_on_a_table(
                 rows, f"sweep{rows}", n_trials=TRIALS, hparams=json.dumps(SAME_NETWORK)
             )
             copies = timing.apart(timing.bare_loop, rows, self.steps, copies=cpus)
@@ -55,8 +48,8 @@ class Benchmark:
         return grid
 
     def tables(self) -> Grid:
-        inputs = {rows: self._table(rows) for rows in self.table_sizes}
-        return self._algorithms("a table", inputs, SAME_NETWORK, self._scaled(100, 2))
+        inputs = {rows: self.bench.table(rows) for rows in self.table_sizes}
+        return self._algorithms("a table", inputs, SAME_NETWORK, self.bench.scaled(100, 2))
 
     def domains(self) -> Grid:
         """Both sizes have the same rows in all, and the same rows a step."""
@@ -64,11 +57,11 @@ class Benchmark:
             f"Milliseconds a step on one core, with {ROWS_A_STEP:,} rows a step",
             ["Algorithm", *(f"{count} sources" for count in SOURCES), "ratio"],
         )
-        steps = self._scaled(100, 2)
+        steps = self.bench.scaled(100, 2)
         for name in (name for name in self.names if algorithms.get_algorithm_class(name).ITERATIVE):
             times = []
             for sources in SOURCES:
-                args = self._table(max(self.table_sizes[0], 40 * SOURCES[-1]), sources + 1)
+                args = self.bench.table(max(self.table_sizes[0], 40 * SOURCES[-1]), sources + 1)
                 if job := _job(name, args, {"batch_size": ROWS_A_STEP // sources}, steps):
                     times.append(
                         1000 * timing.apart(timing.time_algorithm, job, self.folder / job.id)[0][0][0]
@@ -76,44 +69,138 @@ class Benchmark:
             grid.rows += [_cells(name, *times, times[1] / times[0])] if times else []
         return grid
 
+    def precision(self) -> Grid:
+        """DomainBed's network for MNIST, with 128 images a step."""
+        grid = Grid("ERM on one core, on 28-pixel images", ["Precision", "ms a step", "peak MB"])
+        for precision in "bfloat16", "float32":
+            hparams = SMALL_CNN | {"backbone": "mnist_cnn", "precision": precision}
+            if job := _job("ERM", self.bench.images(self.image_counts[0]), hparams, self.bench.scaled(20, 2)):
+                (step, _), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
+                grid.rows.append(_cells(precision, 1000 * step, memory))
+        return grid
+
     def images(self) -> Grid:
-        inputs = {rows: self._images(rows) for rows in self.image_counts}
-        return self._algorithms("28-pixel images", inputs, SMALL_CNN, self._scaled(10, 2))
+        inputs = {rows: self.bench.images(rows) for rows in self.image_counts}
+        return self._algorithms("28-pixel images", inputs, SMALL_CNN, self.bench.scaled(10, 2))
 
     def loading(self) -> Grid:
         grid = Grid("From files to the first step", ["Input", "seconds", "peak MB"])
-        inputs = {f"CSV of {rows:,} × {COLUMNS}": self._table(rows) for rows in self._sizes(100_000)}
+        inputs = {
+            f"CSV of {rows:,} × {COLUMNS}": self.bench.table(rows) for rows in self.bench.sizes(100_000)
+        }
         for rows, state in itertools.product(self.image_counts, ("first time", "cached")):
             hparams = json.dumps(SMALL_CNN | {"image_size": 64})
-            inputs[f"{rows:,} images, {state}"] = dataclasses.replace(self._images(rows), hparams=hparams)
+            inputs[f"{rows:,} images, {state}"] = dataclasses.replace(
+                self.bench.images(rows), hparams=hparams
+            )
         for title, args in inputs.items():
             (seconds,), memory = timing.apart(timing.time_loading, args)[0]
             grid.rows.append(_cells(title, seconds, memory))
         return grid
 
+    def experiments(self) -> Grid:
+        bench, shared = self.bench, [name for name in DOMAINBEDS if name in self.names]
+        on_adult = functools.partial(bench.launch, datasets="Adult", n_trials=1)
+        launches = {
+            "The quick start": lambda: command(
+                "sweep launch", output_dir=self.folder / "quick", device=bench.device
+            ),
+            "FEDORA on Adult, three draws": lambda: on_adult("fedora", algorithms="FEDORA", n_hparams=3),
+            "Every algorithm on Adult, one domain": lambda: on_adult(
+                "all", algorithms=[*self.names], test_envs=0
+            ),
+            "DomainBed's algorithms on a table": lambda: bench.launch_on_a_table(
+                ROWS, "shared", algorithms=shared, n_trials=1, hparams=json.dumps(SAME_NETWORK)
+            ),
+        }
+        if self.data_dir and Path(self.data_dir, "MNIST").exists():
+            digits = {"datasets": "ccMNIST", "data_dir": self.data_dir, "test_envs": "B", "steps": None}
+            launches["FEDORA on ccMNIST"] = lambda: bench.launch(
+                "digits", algorithms="FEDORA", n_trials=1, **digits
+            )
+        grid = Grid("Whole sweeps, each from an empty cache", ["Sweep", "seconds", "peak MB"])
+        for title, launch in launches.items():
+            bench.empty_the_cache()
+            grid.rows.append(_cells(title, *launch()))
+        return grid
+
+    def frontier(self) -> Grid:
+        grid = Grid(
+            "One fit on one core, without loading or evaluation", ["Table", "algorithm", "seconds", "peak MB"]
+        )
+        grid.notes = ["FEDORAPlus gives every level, and Fairlearn one."]
+        tables = ["Adult", *(["ACSIncome"] if self.data_dir else [])]
+        for table, name in itertools.product(tables, ("FEDORAPlus", "Fairlearn")):
+            args = JobArgs.of(
+                {"dataset": table, "data_dir": self.data_dir, "algorithm": name, "test_envs": [0]}
+            )
+            if not Pairing(args).unsupported([0]):
+                (seconds,), memory = timing.apart(timing.time_fit, args)[0]
+                grid.rows.append(_cells(table, name, seconds, memory))
+        return grid
+
+    def wide(self) -> Grid:
+        bench, steps = self.bench, self.bench.scaled(100, 2)
+        tables = {}
+        for columns in bench.sizes(500, 4):
+            tables[f"{columns:,} numeric columns"] = bench.table(bench.scaled(10_000, 500), numeric=columns)
+        for rows in bench.sizes(100_000, 5000):
+            tables[f"{rows:,} rows with codes"] = bench.table(
+                rows, numeric=10, categories=bench.scaled(5000, 5)
+            )
+        grid = Grid("`train`, start-up included", ["Table", "algorithm", "seconds", "peak MB"])
+        grid.notes = [f"ERM takes {steps} steps."]
+        for (title, args), name in itertools.product(tables.items(), ("ERM", "FEDORAPlus")):
+            job = {"algorithm": name, "test_envs": 0, "steps": steps, "device": bench.device}
+            cost = command(
+                "train", dataset=args.dataset, output_dir=self.folder / f"{name} {title}", **job, **ROLES
+            )
+            grid.rows.append(_cells(title, name, *cost))
+        return grid
+
     def commands(self) -> Grid:
-        found = {"sweep --help": _command("sweep --help")}
-        model, scores, page = (self.folder / name for name in ("model", "scores.csv", "report.html"))
+        found = {"sweep --help": command("sweep --help")}
+        page = self.folder / "report.html"
         for rows in self.table_sizes:
-            table, sweep = self._table(rows).dataset, self.folder / f"one{rows}"
-            self._launch(rows, sweep.name, n_trials=1)
-            chosen = {"input_dir": sweep, "algorithm": "ERM", "test_env": 0}
-            found[f"export, {rows:,} rows"] = _command("export", **chosen, output=model)
-            found[f"predict, {rows:,} rows"] = _command("predict", model=model, input=table, output=scores)
-            found[f"describe, {rows:,} rows"] = _command("describe", dataset=table, **ROLES)
-        for runs in self._scaled(100, 5), self._scaled(10_000, 5):
+            found |= {f"{title}, {rows:,} rows": cost for title, cost in self._commands_on(rows)}
+        sweep = self.folder / f"ERM{self.table_sizes[0]}"
+        for runs in self.bench.scaled(100, 5), self.bench.scaled(10_000, 5):
             copies = timing.copied_runs(sweep, self.folder / f"runs{runs}", runs)
-            found[f"collect_results, {runs:,} runs"] = _command("collect_results", input_dir=copies)
-            found[f"with --html, {runs:,} runs"] = _command("collect_results", input_dir=copies, html=page)
-            found[f"sweep pack, {runs:,} runs"] = _command("sweep pack", output_dir=copies)
-        for jobs in self._sizes(5000):
+            found[f"collect_results, {runs:,} runs"] = command("collect_results", input_dir=copies)
+            found[f"with --html, {runs:,} runs"] = command("collect_results", input_dir=copies, html=page)
+            found[f"sweep pack, {runs:,} runs"] = command("sweep pack", output_dir=copies)
+        for jobs in self.bench.sizes(5000):
             shape = {"n_trials": 5, "n_hparams": jobs // (5 * DOMAINS), "command_launcher": "builtins:id"}
-            found[f"planning {jobs:,} jobs"] = self._launch(self.table_sizes[0], f"plan{jobs}", **shape)
-            found[f"sweep status, {jobs:,} jobs"] = _command(
+            found[f"planning {jobs:,} jobs"] = self.bench.launch_on_a_table(
+                self.table_sizes[0], f"plan{jobs}", **shape
+            )
+            found[f"sweep status, {jobs:,} jobs"] = command(
                 "sweep status", output_dir=self.folder / f"plan{jobs}"
             )
         lines = [_cells(title, *figures) for title, figures in found.items()]
         return Grid("Commands, start-up included", ["Command", "seconds", "peak MB"], lines)
+
+    def _commands_on(self, rows: int) -> Iterator[tuple[str, Cost]]:
+        table, one_row = self.bench.table(rows).dataset, self.bench.table(1).dataset
+        model, scores = self.folder / "model.safetensors", self.folder / "scores.csv"
+        for name in "ERM", "FEDORAPlus":
+            self.bench.launch_on_a_table(rows, f"{name}{rows}", algorithms=name, n_trials=1, test_envs=0)
+            chosen = {"input_dir": self.folder / f"{name}{rows}", "algorithm": name, "test_env": 0}
+            yield f"export {name}", command("export", **chosen, output=model)
+            yield (
+                f"predict one row with {name}",
+                command("predict", model=model, input=one_row, output=scores),
+            )
+            yield f"predict with {name}", command("predict", model=model, input=table, output=scores)
+        one_domain = self.bench.table(rows, domains=1).dataset
+        in_python = f"import domainbed_fair; domainbed_fair.load_model({str(model)!r}).predict({table!r})"
+        yield "the same in Python", timing.time_command([sys.executable, "-c", in_python])
+        yield (
+            "calibrate",
+            command("calibrate", model=model, input=one_domain, output=self.folder / "local.safetensors"),
+        )
+        yield "audit", command("audit", input=table, score="x0", threshold=0.5, **ROLES)
+        yield "describe", command("describe", dataset=table, **ROLES)
 
     def _algorithms(
         self, title: str, inputs: dict[int, JobArgs], hparams: dict[str, Any], steps: int
@@ -134,29 +221,6 @@ class Benchmark:
             grid.rows += [_cells(name, *figures)] if figures else []
         return grid
 
-    def _table(self, rows: int, domains: int = DOMAINS) -> JobArgs:
-        path = self.folder / f"table{rows}-{domains}.csv"
-        if not path.exists():
-            timing.apart(timing.write_table, path, rows, domains)
-        return JobArgs(dataset=str(path), device=self.device, **synthetic.TABLE_FLAGS)
-
-    def _images(self, rows: int) -> JobArgs:
-        path = self.folder / f"images{rows}" / "images.csv"
-        if not path.exists():
-            synthetic.write_images(synthetic.biased_frame(rows, domains=DOMAINS), path.parent, 28)
-        return JobArgs(dataset=str(path), image="image", device=self.device, **synthetic.TABLE_FLAGS)
-
-    def _launch(self, rows: int, name: str, **flags: Any) -> tuple[float, timing.Megabytes]:
-        data = {"datasets": self._table(rows).dataset, "output_dir": self.folder / name, **ROLES}
-        defaults = {"algorithms": "ERM", "n_hparams": 1, "steps": self.steps, "device": self.device}
-        return _command("sweep launch --single_test_envs --skip_confirmation", **data | defaults | flags)
-
-    def _scaled(self, size: int, least: int = 1) -> int:
-        return max(round(size * self.scale), least)
-
-    def _sizes(self, small: int) -> tuple[int, int]:
-        return self._scaled(small, 100), 10 * self._scaled(small, 100)
-
 
 def _job(name: str, args: JobArgs, hparams: dict[str, Any], steps: int) -> Job | None:
     """None if the algorithm does not take this data."""
@@ -164,12 +228,6 @@ def _job(name: str, args: JobArgs, hparams: dict[str, Any], steps: int) -> Job |
     pairing = Pairing(JobArgs.of(vars(args) | lengths | {"algorithm": name}))
     pairing.load_data()
     return None if pairing.unsupported([0]) else pairing.job((0,), 0, 0, None)
-
-
-def _command(words: str, **flags: Any) -> tuple[float, timing.Megabytes]:
-    command = [sys.executable, "-m", "domainbed_fair", *words.split()]
-    command += [f"--{name}={value}" for name, value in flags.items()]
-    return timing.time_command(command)
 
 
 def _cells(*values: Any) -> list[Cell]:

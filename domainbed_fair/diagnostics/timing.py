@@ -1,5 +1,6 @@
 """What the benchmark times, each in a process of its own, and the inputs that it is timed on."""
 
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,12 @@ def time_loading(args: JobArgs) -> list[float]:
     return [time.perf_counter() - started]
 
 
+def time_fit(args: JobArgs) -> list[float]:
+    importlib.import_module("sklearn.ensemble")  # start-up is timed elsewhere
+    training = Training(plan_job(args))
+    return [list(training.run())[-1]["step_time"] * training.steps]
+
+
 def time_algorithm(job: Any, cache: Path) -> list[float]:
     os.environ["DOMAINBED_FAIR_CACHE"] = str(cache)  # so that no other algorithm has trained its first stage
     devices.keep_freed_memory()
@@ -106,11 +114,15 @@ def bare_loop(rows: int, steps: int) -> list[float]:
     return [time.perf_counter() - started]
 
 
-def write_table(path: Path, rows: int, domains: int) -> list[float]:
+def write_table(path: Path, rows: int, domains: int, numeric: int, categories: int) -> list[float]:
+    """With `categories`, three more columns have that many each."""
     import pyarrow as pa
     import pyarrow.csv
 
-    pyarrow.csv.write_csv(pa.Table.from_pandas(synthetic.biased_frame(rows, COLUMNS, 0, domains)), path)
+    frame, rng = synthetic.biased_frame(rows, numeric, 0, domains), np.random.default_rng(0)
+    for column in range(3 if categories else 0):
+        frame[f"code{column}"] = np.char.add("c", rng.integers(categories, size=rows).astype(str))
+    pyarrow.csv.write_csv(pa.Table.from_pandas(frame), path)
     return []
 
 

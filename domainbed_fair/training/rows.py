@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from domainbed_fair.data.samples import Samples
 from domainbed_fair.data.splits import regrouped, split_for_job, trained_groups, trained_sources
 from domainbed_fair.decisions import Rule
 from domainbed_fair.lib import devices
+from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.errors import UserError, listed
 from domainbed_fair.lib.hashing import digest, seed_from
 from domainbed_fair.lib.job_args import LEAST_ROWS, JobArgs, source_envs
@@ -123,7 +125,7 @@ class JobRows:
             if samples.is_table:
                 bins = [column.bins for column in encoding.numeric]
                 return digest(bins, encoding.block_sizes, *encoding.encode(samples.x[rows], samples.columns))
-            return digest([digest(samples.x[part]) for part in np.array_split(rows, len(rows) // 256 + 1)])
+            return _pixel_digest(samples, rows)
 
         found = Rows(self.dataset.inputs(rows, encoding, self.device), y, z, domains, x_digest, generator)
         if samples.weight is not None:
@@ -132,6 +134,16 @@ class JobRows:
         if samples.unit is not None:
             found.unit = torch.from_numpy(samples.unit[rows]).to(self.device)
         return found
+
+
+def _pixel_digest(samples: Samples, rows: np.ndarray) -> str:
+    """Cached, so that only the first job with these rows reads them all."""
+
+    def build(folder: Path) -> None:
+        parts = np.array_split(rows, len(rows) // 256 + 1)
+        (folder / "digest").write_text(digest([digest(samples.x[part]) for part in parts]))
+
+    return (cached("pixel_digests", digest(samples.fingerprint, rows), build) / "digest").read_text()
 
 
 def _group_numbers(samples: Samples, sources: list[int], unlabeled: np.ndarray) -> np.ndarray:
