@@ -31,3 +31,11 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="session")
 def image_table(tmp_path_factory):
     return synthetic.write_images(synthetic.biased_frame(240, domains=3), tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def terminal():
+    """Lines break at the same words on every machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "120")
+        yield

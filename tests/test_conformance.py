@@ -156,7 +156,7 @@ def test_no_step_reads_from_the_device(name, hparams, dataset, request, monkeypa
         ):
             optimizer.param_groups = [{"params": list(algorithm.parameters())}]
             monkeypatch.setattr(optimizer, "step", lambda: None)
-    monkeypatch.setattr(torch.Tensor, "backward", lambda loss, inputs: None)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss, **_: None)
 
     for stage in stages:
         assert stage.update(on_meta(train), 4).is_meta

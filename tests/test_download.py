@@ -99,7 +99,8 @@ def test_kaggles_copy_of_utkface_is_named_and_will_do(tmp_path):
 def test_licensed_files_are_asked_for_by_name(tmp_path):
     outcome = run("download", "--datasets", "UTKFairFace", "--data_dir", tmp_path)
     assert outcome.code == 1 and "UTKFace.tar.gz" in outcome.err and "fairface_label_val.csv" in outcome.err
-    assert set(downloads.FILES) == set(datasets.DATASETS)
+    built_in = [name for name in datasets.DATASETS if hasattr(datasets, name)]
+    assert set(downloads.FILES) == set(built_in)
 
 
 def test_yfcc_photos_of_which_some_are_gone(server, tmp_path):

@@ -48,7 +48,18 @@ def test_a_warm_up_is_never_selected_and_a_weak_teacher_is_named(table, tmp_path
     hparams = {"source_weight": 1000, "confidence": 0.5, "warm_up": 0.9}
     succeed(
         *launch(
-            table, tmp_path, "--algorithms", "FCR", "--steps", 101, "--test_envs", "s0", "--hparams", hparams
+            table,
+            tmp_path,
+            "--algorithms",
+            "FCR",
+            "--steps",
+            101,
+            "--checkpoint_freq",
+            45,
+            "--test_envs",
+            "s0",
+            "--hparams",
+            hparams,
         )
     )
     assert [path.name for path in tmp_path.glob("*/model_step*")] == ["model_step100.safetensors"]

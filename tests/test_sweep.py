@@ -127,7 +127,7 @@ def test_pairs_that_leave_one_source_are_skipped_with_their_reason(image_table, 
     shape = ["--algorithms", "ERM", "CORAL", "--n_hparams", 1, "--n_trials", 1, "--steps", 2]
     assert "9 jobs" in succeed("sweep", "launch", *flags, *shape, "--output_dir", tmp_path)
     assert "CORAL has no result for s0, s1, s2: it needs 2 source domains" in succeed(
-        "collect_results", "--input_dir", tmp_path
+        "collect_results", "--input_dir", tmp_path, "--selection", "leave_one_out"
     )
 
 
@@ -187,7 +187,7 @@ def test_failures_are_recorded_and_the_rest_go_on(table, tmp_path):
     names = [f"{tmp_path}/faulty.py:{name}" for name in ("Raises", "Diverges", "Killed", "FillsTheDisk")]
     outcome = run(*launch(table, tmp_path / "out", "--test_envs", 0, "--algorithms", *names, "ERM"))
     status = succeed("sweep", "status", "--output_dir", tmp_path / "out")
-    collected = " ".join(succeed("collect_results", "--input_dir", tmp_path / "out").split())
+    collected = " ".join(succeed("collect_results", "--input_dir", tmp_path / "out", "--full").split())
     assert outcome.code == 1 and outcome.err.count("out.txt") == 4 and "1 done, 0 running, 4 failed" in status
     for reason in "no such thing", "not finite", "SIGKILL", "No space left":
         assert reason in outcome.err and reason in status and reason in collected

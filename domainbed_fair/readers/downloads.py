@@ -47,6 +47,8 @@ _FAIRFACE = [
 FILES: dict[str, list[File]] = {
     "Adult": [],
     "ACSIncomeSample": [],
+    "Shapes3D": [],
+    "FactorTable": [],
     "ACSIncome": [
         File(
             f"ACSIncome/csv_p{state.lower()}.zip",

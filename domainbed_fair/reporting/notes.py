@@ -41,8 +41,7 @@ def on_the_rows(results: Results) -> list[str]:
     if doubtful := [label for label in results.cells if any(map(_has_weak_teacher, results.selected(label)))]:
         notes.append(
             f"{', '.join(doubtful)}: self-training began with a teacher that was wrong on a third or "
-            "more of some "
-            "group's rows of one label, so it may have spread those errors."
+            "more of some group's rows of one label, so it may have spread those errors."
         )
     for skip in experiment.sweep.plan.skipped:
         if skip["dataset"] == experiment.example.dataset and skip["algorithm"] not in results.cells:
@@ -53,7 +52,7 @@ def on_the_rows(results: Results) -> list[str]:
 def _has_weak_teacher(choice: Selected) -> bool:
     """At the last checkpoint before self-training. FCR's Theorem 1 needs every cell's error below a third."""
     series = choice.run.series
-    last = bisect.bisect(series["step"], choice.run.last_warm_up_step) - 1
+    last = max(bisect.bisect(series["step"], choice.run.last_warm_up_step) - 1, 0)
     return any(values[last] >= 1 / 3 for name, values in series.items() if name.startswith("teacher_error_"))
 
 
