@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import first_batch, launch, prepared, refusal, succeed, trained
+from helpers import first_batch, launch, prepared, refusal, succeed, trained, write_table
 
 import domainbed_fair
 from domainbed_fair import networks
 from domainbed_fair.data.data_info import with_data
 from domainbed_fair.optim.optimization import cycle_rates, optimizers_of
-from domainbed_fair.readers import factors, shapes
+from domainbed_fair.readers import factors, shapes, synthetic
 
 ADAPTING = {"task": "domain_adaptation"}
 
@@ -43,7 +43,9 @@ def test_self_training_starts_after_the_warm_up_and_records_its_cells(table):
     assert last["teacher_error_z0_y1"] == pytest.approx(counts[0, 1, 0] / counts[0, 1].sum())
 
 
-def test_a_warm_up_is_never_selected_and_a_weak_teacher_is_named(table, tmp_path):
+def test_a_warm_up_is_never_selected_and_a_weak_teacher_is_named(tmp_path):
+    frame = synthetic.biased_frame(4000)
+    table = write_table(frame.assign(label=(frame["x0"] > 0).astype(int)), tmp_path)
     # Self-training at this weight is ruin, so the warm-up's checkpoints are the best.
     hparams = {"source_weight": 1000, "confidence": 0.5, "warm_up": 0.9}
     succeed(
@@ -154,3 +156,11 @@ def test_the_adaptation_task_has_a_quick_start(tmp_path):
     flags = ["--task", "domain_adaptation", "--steps", 4, "--output_dir", tmp_path]
     assert "--datasets Shapes3D" in succeed("sweep", "launch", *flags)
     assert {"ERM", "LAFTR", "FCR"} <= set(domainbed_fair.results(tmp_path)["algorithm"])
+
+
+def test_munit_keeps_what_tells_the_label_on_a_table(table):
+    training = prepared(table, "MBDG", pretrain_steps=200)
+    training.algorithm.prepare(training.train)
+    x = training.train.map(torch.clone)
+    column = training.data.encoding.names.index("x0")
+    assert np.corrcoef(x[:, column], training.algorithm.generator(x)[:, column])[0, 1] > 0.8

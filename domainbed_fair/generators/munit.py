@@ -1,4 +1,8 @@
-"""MUNIT (Huang et al., 2018), as MBDG trains it: two autoencoders, both on the pooled sources."""
+"""MUNIT (Huang et al., 2018), as MBDG trains it: two autoencoders, both on the pooled sources.
+
+On images, the pixels' places keep their two content codes alike. On a table nothing does, and a translation
+would be an unrelated row, so there one autoencoder plays both parts.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +26,18 @@ class _Autoencoder(nn.Module):
 
 
 class MUNIT(Generator):
-    HPARAMS = {"munit_style_size": ByKind(table=2, small_image=2, image=8)}
+    HPARAMS = {
+        "munit_style_size": ByKind(table=2, small_image=2, image=8),
+        "munit_recon": ByKind(table=40.0, small_image=10.0, image=10.0),  # of an input's reconstruction
+    }
+    VERSION = 2
     READS = ()
 
     def __init__(self, hparams: HParams) -> None:
         super().__init__(hparams)
         self.style_size = hparams["munit_style_size"]
-        self.a, self.b = (_Autoencoder(self.data, self.width, self.style_size) for _ in range(2))
+        self.a = _Autoencoder(self.data, self.width, self.style_size)
+        self.b = self.a if self.data.is_table else _Autoencoder(self.data, self.width, self.style_size)
         self.critic_a, self.critic_b = (blocks.input_reader(self.data, self.width, 1) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -36,7 +45,7 @@ class MUNIT(Generator):
         return self.b.decode(self.a.content(x), torch.randn(len(x), self.style_size, device=x.device))
 
     def start(self, train: Rows) -> None:
-        self.optimizer = self.adam(self.a, self.b, weight_decay=1e-4)
+        self.optimizer = self.adam(nn.ModuleList([self.a, self.b]), weight_decay=1e-4)
         self.critic_optimizer = self.adam(self.critic_a, self.critic_b, weight_decay=1e-4)
 
     def update(self, train: Rows, step: int) -> Tensor:
@@ -57,5 +66,5 @@ class MUNIT(Generator):
     def _translate(self, x: Tensor, source: _Autoencoder, target: _Autoencoder) -> tuple[Tensor, Tensor]:
         content, style = source.content(x), torch.randn(len(x), self.style_size, device=x.device)
         fake = target.decode(content, style)
-        loss = 10 * source.decode.errors(content, source.style(x), x).mean()
+        loss = self.hparams["munit_recon"] * source.decode.errors(content, source.style(x), x).mean()
         return fake, loss + F.l1_loss(target.content(fake), content) + F.l1_loss(target.style(fake), style)

@@ -14,7 +14,7 @@ from domainbed_fair.lib.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ROWS_FOR_ONEDNN = 500  # with fewer, its cost for each call outweighs the gain
+ROWS_FOR_ONEDNN = 800  # with fewer, its cost for each call outweighs the gain
 
 
 def parse_device(name: str) -> torch.device:
