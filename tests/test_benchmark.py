@@ -51,3 +51,9 @@ def test_a_cache_entry_is_read_only_if_it_was_touched(monkeypatch):
     assert counts() == counts() == (1, 2)
     read[0].write_text("holed")
     assert counts()[0] == 2 and read[0].read_text() == "whole"
+
+
+def test_a_curve_of_fairlearn_takes_ten_fits(monkeypatch):
+    monkeypatch.setattr(timing, "apart", lambda function, args: [([1.0], 1)])
+    lines = succeed("benchmark", "--only", "frontier").splitlines()
+    assert [line.split()[-2] for line in lines if line.startswith("Adult")] == ["1.00", "1.00", "10.00"]

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,9 @@ def test_a_published_pack_is_whole_and_names_no_folder(pack):
 
 def test_the_published_packs_stay_small():
     assert 0 < sum(pack.stat().st_size for pack in PACKS) < 25e6
+
+
+def test_the_papers_page_has_the_tables_of_its_packs():
+    printed = subprocess.check_output([sys.executable, "sweep_scripts/papers.py"], cwd=ROOT, encoding="utf-8")
+    page, tables = (ROOT / "docs" / "papers.md").read_text(encoding="utf-8"), printed.strip().split("\n\n")
+    assert len(tables) == 7 and [table for table in tables if table not in page] == []

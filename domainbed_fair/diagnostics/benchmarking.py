@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import json
 import sys
@@ -22,6 +23,7 @@ SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and
 SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
 DOMAINBEDS = ("ERM", "IRM", "GroupDRO", "Mixup", "MLDG", "CORAL", "MMD", "DANN", "CDANN")
 TRIALS = 6
+PARITY_BOUNDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1)
 SOURCES, ROWS_A_STEP = (10, 100), 1000
 
 
@@ -125,18 +127,17 @@ class Benchmark:
         return grid
 
     def frontier(self) -> Grid:
-        grid = Grid(
-            "One fit on one core, without loading or evaluation", ["Table", "algorithm", "seconds", "peak MB"]
-        )
-        grid.notes = ["FEDORAPlus gives every level, and Fairlearn one."]
-        tables = ["Adult", *(["ACSIncome"] if self.data_dir else [])]
-        for table, name in itertools.product(tables, ("FEDORAPlus", "Fairlearn")):
-            args = JobArgs.of(
-                {"dataset": table, "data_dir": self.data_dir, "algorithm": name, "test_envs": [0]}
-            )
-            if not Pairing(args).unsupported([0]):
-                (seconds,), memory = timing.apart(timing.time_fit, args)[0]
-                grid.rows.append(_cells(table, name, seconds, memory))
+        grid = Grid("On one core, without loading or evaluation", ["Table", "fit", "seconds", "peak MB"])
+        fits: dict[str, list[dict[str, Any]]] = {"FEDORAPlus, every level": [{"algorithm": "FEDORAPlus"}]}
+        if importlib.util.find_spec("fairlearn"):
+            fits["Fairlearn, one level"] = [{"algorithm": "Fairlearn"}]
+            fits["Fairlearn, ten levels"] = [
+                {"algorithm": "Fairlearn", "hparams": {"parity_bound": bound}} for bound in PARITY_BOUNDS
+            ]
+        for table, title in itertools.product(["Adult", "ACSIncome"] if self.data_dir else ["Adult"], fits):
+            data = {"dataset": table, "data_dir": self.data_dir, "test_envs": [1]}
+            costs = [timing.apart(timing.time_fit, JobArgs.of(data | fit))[0] for fit in fits[title]]
+            grid.rows.append(_cells(table, title, sum(times[0] for times, _ in costs), costs[0][1]))
         return grid
 
     def wide(self) -> Grid:

@@ -99,7 +99,7 @@ class Training:
                 cycle_rates(self.algorithm, cycles * step / self.steps)
             batch, unlabeled = next(batches)
             for name, value in self._step(batch, unlabeled).items():
-                terms[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
+                terms[name].append(_to_keep(value))
             if step % (self.args.checkpoint_freq or 1) == 0 or step == self.steps - 1:
                 means = _means(terms, step)
                 step_time = (time.perf_counter() - started) / (step - previous)
@@ -280,6 +280,13 @@ class Training:
             "precision": devices.precision_used(self.device, self.data.bfloat16),
             "threads": torch.get_num_threads(),
         }
+
+
+def _to_keep(term: Any) -> Any:
+    """Reading a GPU's term would wait for it. A CPU's, if kept, fragments the heap between batches."""
+    if not isinstance(term, torch.Tensor):
+        return term
+    return term.item() if term.is_cpu and not term.ndim else term.detach()
 
 
 def _means(terms: Mapping[str, list[Any]], step: int) -> dict[str, float]:
