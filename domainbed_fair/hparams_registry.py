@@ -45,7 +45,10 @@ AT_LEAST = {
     "generator_width": 4,
     "image_size": 16,
 }
-BELOW_ONE = ("mlp_dropout", "resnet_dropout", "beta1", "fair_momentum", "fairness_level", "warm_up")
+BELOW_ONE = (
+    *("mlp_dropout", "resnet_dropout", "beta1", "fair_momentum"),
+    *("fairness_level", "warm_up", "confidence"),
+)
 
 
 def default_hparams(algorithm: str, dataset: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ import domainbed_fair
 from domainbed_fair.model_selection import Criterion
 from domainbed_fair.readers import synthetic
 from domainbed_fair.reporting import across, results
+from domainbed_fair.reporting.advice import Advice
+from domainbed_fair.reporting.comparison import Comparison, Difference
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 LENGTH = ["--steps", 151, "--checkpoint_freq", 50, "--test_envs", "s0", "s1"]
@@ -111,3 +114,13 @@ def test_the_kit(sweeps, tmp_path):
 def test_the_published_results_are_short():
     text = succeed("collect_results", "--input_dir", Path(__file__).parent.parent / "results")
     assert len(text.splitlines()) <= 400 and text.startswith("Across ")
+
+
+def test_under_another_metric_it_takes_the_most_accurate_of_the_equally_fair(sweeps):
+    ((_, found),) = results.collect(sweeps / "all" / "people", Criterion(fairness_metric="eo_diff"))
+    advice = Advice(found[0])
+    advice._fairness = {"ERM": -0.02, "FEDORAPlus": -0.01}
+    for verdict, best in ("no clear difference", "ERM"), ("worse", "FEDORAPlus"):
+        vars(advice).pop("ranking", None)
+        with mock.patch.object(Comparison, "difference", return_value=Difference(0.01, 0, 0, verdict)):
+            assert advice.best == best

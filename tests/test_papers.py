@@ -68,7 +68,7 @@ def test_a_warm_up_is_never_selected_and_a_weak_teacher_is_named(tmp_path):
     assert "began with a teacher" not in succeed("collect_results", "--input_dir", tmp_path)
     succeed(*launch(table, tmp_path / "cold", "--algorithms", "FCR", "--hparams", {"warm_up": 0}))
     text = " ".join(succeed("collect_results", "--input_dir", tmp_path / "cold").split())
-    assert "FCR: self-training began with a teacher that was wrong on a third" in text
+    assert "FCR (4 of 4 runs): self-training began with a teacher that was wrong on a third" in text
 
 
 def test_eiil_keeps_its_optimiser_where_the_penalty_does_not_change(table):
@@ -164,3 +164,29 @@ def test_munit_keeps_what_tells_the_label_on_a_table(table):
     x = training.train.map(torch.clone)
     column = training.data.encoding.names.index("x0")
     assert np.corrcoef(x[:, column], training.algorithm.generator(x)[:, column])[0, 1] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("hparams", "cause"), [({"confidence": 95}, "below 1"), ({"views": "zoom"}, "need images")]
+)
+def test_self_training_refuses_what_could_not_work(hparams, cause, table, tmp_path):
+    assert cause in refusal(*launch(table, tmp_path, "--algorithms", "FCR", "--hparams", hparams))
+
+
+def test_adapted_figures_say_so(table, tmp_path):
+    succeed(*launch(table, tmp_path, "--task", "domain_adaptation", "--test_envs", "s0"))
+    assert "On domains that it adapted to" in " ".join(
+        succeed("collect_results", "--input_dir", tmp_path).split()
+    )
+    succeed(
+        "export",
+        "--input_dir",
+        tmp_path,
+        "--algorithm",
+        "ERM",
+        "--all_domains",
+        "--output",
+        tmp_path / "m.safetensors",
+    )
+    (card,) = (path.read_text() for path in tmp_path.glob("*.md"))
+    assert "never saw" not in card and "adapted to none" in card

@@ -6,6 +6,7 @@ import torch
 from helpers import prepared, write_table
 from sklearn.linear_model import LogisticRegression
 
+import domainbed_fair
 from domainbed_fair import algorithms
 from domainbed_fair.adapters import estimators
 from domainbed_fair.data.inputs import TableInputs
@@ -59,3 +60,15 @@ def test_an_estimator_is_refused_before_its_columns_fill_the_memory(wide):
     x = np.broadcast_to(training.train.coded().map(torch.clone).numpy()[0], (1_000_000, 12))
     with pytest.raises(UserError, match="takes a column for each category, and 1,000,000 rows"):
         estimators.fit(LogisticRegression(), x, np.zeros(len(x)), training.data.encoding, 2, seed=0)
+
+
+def test_a_small_batch_of_rare_categories_is_scored_and_a_misspelt_one_is_not(tmp_path):
+    frame, rng = synthetic.biased_frame(6000), np.random.default_rng(0)
+    frame["zip"] = [f"z{code}" for code in rng.integers(180, size=len(frame))]
+    domainbed_fair.train(
+        write_table(frame, tmp_path), "ERM", output_dir=tmp_path / "job", steps=2, **synthetic.TABLE_FLAGS
+    )
+    model = domainbed_fair.load_model(tmp_path / "job" / "model.safetensors")
+    assert all(len(model.predict(frame[start : start + 10])) == 10 for start in range(0, 600, 10))
+    with pytest.raises(UserError, match="values of 'zip'"):
+        model.predict(frame[:200].assign(zip="elsewhere"))

@@ -43,6 +43,7 @@ from domainbed_fair.training.rows import TRAINING_ROWS_MEASURED
 log = logging.getLogger(__name__)
 
 SCORE_TOLERANCE = 1e-3  # of AUROC: other hardware may round otherwise, and still decide every row alike
+NOT_ADAPTED = "This model was trained on every domain, and adapted to none, so those figures may flatter it."
 PARTS = {"in": IN, "out": OUT}
 
 
@@ -136,8 +137,9 @@ def _evidence(experiment: Experiment, label: str, args: ExportArgs) -> list[str]
             for metric in ("acc", "dp")
         )
     return [
-        f"In its sweep, this algorithm had an accuracy of {accuracy}% and a DP of {ratio} on domains that it "
-        f"never saw ({results.names(results.envs)}).",
+        f"In its sweep, this algorithm had an accuracy of {accuracy}% and a DP of {ratio} on "
+        f"{results.tested_on} ({results.names(results.envs)}).",
+        *([NOT_ADAPTED] if args.all_domains and experiment.task == "domain_adaptation" else []),
         *experiment.caveats,
     ]
 

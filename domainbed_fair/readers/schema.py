@@ -101,7 +101,8 @@ def new_values(
 
 
 def refuse_many_new(column: Input, new_rows: int, value: str, rows: int, place: str) -> None:
-    if new_rows > max(FEW_CELLS, column.new_share * rows):
+    rare = max(column.new_share - MOST_NEW_VALUES, 0)  # these look new too, and in a small batch many may
+    if new_rows > max(FEW_CELLS, column.new_share * rows + 3 * (rare * (1 - rare) * rows) ** 0.5):
         raise UserError(
             f"{new_rows:,} of {rows:,} rows{place} hold values of {column.name!r} that the training rows do "
             f"not, such as {value!r}. Spell them as those do, or give --categorical '{column.name}' if they "

@@ -110,7 +110,7 @@ class Advice:
         else:
             said = [f"No algorithm reaches DP {results.level:g} on average. {best} comes nearest."]
         said.append(
-            "On domains that it never saw, its accuracy is "
+            f"On {results.tested_on}, its accuracy is "
             f"{with_error(results, best, AVERAGE, 'acc')}% and its "
             f"{title} {with_error(results, best, AVERAGE, self.metric)}."
         )

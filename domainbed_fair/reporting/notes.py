@@ -38,7 +38,10 @@ def on_the_rows(results: Results) -> list[str]:
         choices = results.selected(label)
         if failed := [choice for choice in choices if choice.run.header.get("first_stage_failed")]:
             notes.append(f"{label}: T missed a quality check in {len(failed)} of {len(choices)} runs.")
-    if doubtful := [label for label in results.cells if any(map(_has_weak_teacher, results.selected(label)))]:
+    weak = {label: [*map(_has_weak_teacher, results.selected(label))] for label in results.cells}
+    if doubtful := [
+        f"{label} ({sum(runs)} of {len(runs)} runs)" for label, runs in weak.items() if any(runs)
+    ]:
         notes.append(
             f"{', '.join(doubtful)}: self-training began with a teacher that was wrong on a third or "
             "more of some group's rows of one label, so it may have spread those errors."

@@ -122,6 +122,11 @@ class Results:
         """Of the fullest cell."""
         return max((len(cell) for row in self.cells.values() for cell in row.values()), default=0)
 
+    @property
+    def tested_on(self) -> str:
+        adapted = self.experiment.task == "domain_adaptation"
+        return "domains that it adapted to without labels" if adapted else "domains that it never saw"
+
     def name(self, column: int | str) -> str:
         """A domain never takes the name of the average or the worst."""
         if isinstance(column, str):

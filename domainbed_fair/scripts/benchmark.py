@@ -1,4 +1,4 @@
-"""Time sweeps, algorithms, data loading and commands, at two sizes, beside a bare PyTorch loop."""
+"""Time sweeps, algorithms, data loading and commands, at two sizes. docs/speed.md explains each part."""
 
 import logging
 import sys
@@ -23,6 +23,8 @@ def main(argv: flags.Argv) -> None:
     parser.add_argument("--data_dir", help="adds ccMNIST to experiments, and ACSIncome to frontier")
     parser.add_argument("--markdown", action="store_true")
     args = parser.parse_args(argv)
+    if args.scale <= 0:
+        parser.error("--scale must be above 0")
 
     from domainbed_fair.diagnostics.benchmarking import Benchmark
     from domainbed_fair.diagnostics.workbench import Workbench

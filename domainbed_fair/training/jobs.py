@@ -95,6 +95,8 @@ class Pairing:
         self.kind = self.dataset_class.kind(self.overrides)
         if "scorer" in self.overrides and issubclass(self.algorithm, algorithms.FEDORAPlus):
             self.overrides["scorer"] = scorers.checked(self.overrides["scorer"], self.kind == "table")
+        if self.kind == "table" and self.overrides.get("views") == "zoom":
+            raise UserError("the views zoom need images")
         self.version = algorithms.version_with(self.algorithm, self.overrides, current_version_of)
         metric_specs = tuple(dict.fromkeys(map(plugins.absolute, args.metric)))
         self.metrics = own_metrics.load_metrics(metric_specs)
