@@ -369,8 +369,8 @@ class UTKFairFace(ImageDataset):
     """FCR's task: gender, at ages 10 to 69; White or Black; from UTKFace to FairFace."""
 
     ENVIRONMENTS = ["UTKFace", "FairFace"]
-    N_STEPS = 1000
-    CHECKPOINT_FREQ = 500
+    N_STEPS = 2000
+    CHECKPOINT_FREQ = 1000
     HPARAMS = {  # with a weaker teacher, self-training drifts to one class
         "lr": LogUniform(1e-4, 3e-3, default=1e-3),
         "lr_cycles": 2,

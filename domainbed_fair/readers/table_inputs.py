@@ -95,9 +95,8 @@ class TableInputs:
         counts = found.counts(evidence.rows)
         if rare := np.count_nonzero((counts > 0) & (counts < LEAST_ROWS)):
             decided.notes.append(
-                f"{column.name!r} has {rare:,} values of under {LEAST_ROWS} rows. Those with so few "
-                "in a job's "
-                "training rows share one input"
+                f"{column.name!r}: {rare:,} or more values have under {LEAST_ROWS} training rows, "
+                "and share one input"
             )
         with_missing = found.with_missing() if (found.codes < 0).any() else found
         if test_envs and not (seen := with_missing.counts(evidence.rows) > 0).all():
