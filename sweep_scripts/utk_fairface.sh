@@ -3,5 +3,4 @@
 source "$(dirname "$0")/common.sh"
 
 launch utk_fairface UTKFairFace --task domain_adaptation --test_envs FairFace --n_hparams 1 \
-  --steps 1000 --checkpoint_freq 500 \
   --algorithms FCR ERM LAFTR_FixMatch ERM_WeakView
