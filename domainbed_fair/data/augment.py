@@ -10,6 +10,7 @@ from torch import Tensor
 
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.data.encoding import TableEncoding
+from domainbed_fair.lib.errors import UserError
 
 View = Callable[[Tensor, DataInfo], Tensor]
 
@@ -63,6 +64,8 @@ def strong_view(x: Tensor, data: DataInfo) -> Tensor:
 
 def zoomed_view(x: Tensor, data: DataInfo) -> Tensor:
     """FCR's view for shapes: padded by up to an eighth a side, then cropped by up to a sixteenth."""
+    if data.is_table:  # a launch refuses it in --hparams, but a class may have it as its default
+        raise UserError("the views zoom need images")
     side = _uniform(x, 1, 1.25) * _uniform(x, 7 / 8, 1)
     return _warp(x, side, 0 * side, 0 * side, 0 * side, side, 0 * side)
 

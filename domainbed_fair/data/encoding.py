@@ -135,12 +135,10 @@ class TableEncoding:
         for index, numeric in enumerate(self.numeric):
             numbers[index] = numeric.encode(by_column[position[numeric.name]])
         slots = np.empty((len(self.categorical), len(x)), np.int32)
-        start = len(self.numeric)
         for index, categorical in enumerate(self.categorical):
             codes = categorical.codes_of(columns[position[categorical.name]].categories or ())
-            lookup = np.where(codes < 0, self.width, start + codes)
+            lookup = np.where(codes < 0, self.width, self.block_starts[index] + codes)
             slots[index] = lookup[by_column[position[categorical.name]].astype(np.intp)]
-            start += len(categorical.categories)
         return np.ascontiguousarray(numbers.T), np.ascontiguousarray(slots.T)
 
     def coded(self, numbers: np.ndarray, slots: np.ndarray) -> np.ndarray:
@@ -160,10 +158,9 @@ class TableEncoding:
         """Rows × categorical columns, from inputs in either form."""
         if inputs.shape[1] != self.width:
             return inputs[:, len(self.numeric) :].astype(np.intp)
-        codes, start = np.empty((len(inputs), len(self.categorical)), np.intp), len(self.numeric)
-        for index, size in enumerate(self.block_sizes):
+        codes = np.empty((len(inputs), len(self.categorical)), np.intp)
+        for index, (start, size) in enumerate(zip(self.block_starts, self.block_sizes, strict=True)):
             codes[:, index] = inputs[:, start : start + size] @ np.arange(1, size + 1, dtype=inputs.dtype)
-            start += size
         return codes
 
     def decode(self, inputs: np.ndarray) -> dict[str, list[Any]]:

@@ -101,7 +101,7 @@ class TableDecoder(nn.Module):
         super().__init__()
         self.layers = perceptron(width + vector_size, 2 * width, data.input_shape[0])
         self.sizes = [len(data.encoding.numeric), *data.encoding.block_sizes]
-        self.register_buffer("starts", torch.tensor(self.sizes).cumsum(0)[:-1], persistent=False)
+        self.register_buffer("starts", torch.tensor(data.encoding.block_starts), persistent=False)
         self.bounded = all(column.edges for column in data.encoding.numeric)
 
     def forward(self, code: Tensor, vector: Tensor) -> Tensor:
