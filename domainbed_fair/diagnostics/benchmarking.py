@@ -21,6 +21,7 @@ from domainbed_fair.training.jobs import Job, Pairing
 
 SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and DomainBed have
 SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
+DOMAINBEDS_CNN = SMALL_CNN | {"backbone": "mnist_cnn"}  # its network for MNIST
 DOMAINBEDS = ("ERM", "IRM", "GroupDRO", "Mixup", "MLDG", "CORAL", "MMD", "DANN", "CDANN")
 TRIALS = 6
 PARITY_BOUNDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1)
@@ -72,10 +73,9 @@ class Benchmark:
         return grid
 
     def precision(self) -> Grid:
-        """DomainBed's network for MNIST, with 128 images a step."""
         grid = Grid("ERM on one core, on 28-pixel images", ["Precision", "ms a step", "peak MB"])
         for precision in "bfloat16", "float32":
-            hparams = SMALL_CNN | {"backbone": "mnist_cnn", "precision": precision}
+            hparams = DOMAINBEDS_CNN | {"precision": precision}
             if job := _job("ERM", self.bench.images(self.image_counts[0]), hparams, self.bench.scaled(20, 2)):
                 (step, _), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
                 grid.rows.append(_cells(precision, 1000 * step, memory))
@@ -115,6 +115,8 @@ class Benchmark:
                 ROWS, "shared", algorithms=shared, n_trials=1, hparams=json.dumps(SAME_NETWORK)
             ),
         }
+        for precision in "bfloat16", "float32":
+            launches[f"ERM on images, in {precision}"] = functools.partial(self._image_job, precision)
         if self.data_dir and Path(self.data_dir, "MNIST").exists():
             digits = {"datasets": "ccMNIST", "data_dir": self.data_dir, "test_envs": "B", "steps": None}
             launches["FEDORA on ccMNIST"] = lambda: bench.launch(
@@ -125,6 +127,16 @@ class Benchmark:
             bench.empty_the_cache()
             grid.rows.append(_cells(title, *launch()))
         return grid
+
+    def _image_job(self, precision: str) -> Cost:
+        steps, images = self.bench.scaled(300, 2), self.bench.images(self.image_counts[1])
+        return self.bench.launch(
+            f"images in {precision}",
+            datasets=images.dataset,
+            image=images.image,
+            hparams=json.dumps(DOMAINBEDS_CNN | {"precision": precision}),
+            **{"n_trials": 1, "test_envs": 0, "steps": steps + 1, "checkpoint_freq": steps, **ROLES},
+        )
 
     def frontier(self) -> Grid:
         grid = Grid("On one core, without loading or evaluation", ["Table", "fit", "seconds", "peak MB"])
