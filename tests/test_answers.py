@@ -13,7 +13,7 @@ from helpers import launch, refusal, run, succeed, write_table
 import domainbed_fair
 from domainbed_fair.model_selection import Criterion
 from domainbed_fair.readers import synthetic
-from domainbed_fair.reporting import across, results
+from domainbed_fair.reporting import across, answers, results
 from domainbed_fair.reporting.advice import Advice
 from domainbed_fair.reporting.comparison import Comparison, Difference
 
@@ -124,3 +124,16 @@ def test_under_another_metric_it_takes_the_most_accurate_of_the_equally_fair(swe
         vars(advice).pop("ranking", None)
         with mock.patch.object(Comparison, "difference", return_value=Difference(0.01, 0, 0, verdict)):
             assert advice.best == best
+
+
+def test_very_many_experiments_get_a_row_each_unless_they_are_ranked(sweeps, tmp_path, monkeypatch):
+    for source, name in ("mine", "a"), ("all/people", "by_sex"), ("all/people", "by_age"):
+        shutil.copytree(sweeps / source, tmp_path / name)
+    monkeypatch.setattr(answers, "MOST_TABLES", 2)
+    collected = [
+        each for name in ("a", "by_age", "by_sex") for each in results.collect(tmp_path / name, Criterion())
+    ]
+    ranks, rows, *tables = answers.blocks(collected, [], 200)
+    assert ranks.header[-2:] == ["people in by_age", "people in by_sex"]
+    assert [[cell.figures[0].text for cell in row[:2]] for row in rows.rows] == [["people in a", "IRM"]]
+    assert [table.title.split(",")[0] for table in tables if table.title] == ranks.header[-2:]

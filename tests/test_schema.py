@@ -481,3 +481,9 @@ def test_a_model_file_holds_no_rare_value_and_no_dropped_column(tmp_path):
     assert "Maria" in stored and "Zebedee" not in stored and "987654" not in stored
     assert list(pd.read_parquet(next(tmp_path.glob("job/*.parquet")))) == [*loans(), "given"]
     assert not [path for path in tmp_path.glob("job/*") if b"ssn" in path.read_bytes()]
+
+
+def test_a_domain_with_no_labels_is_named(tmp_path):
+    frame = loans()
+    frame["approved"] = frame["approved"].where(frame["region"] != "east")
+    assert read(frame, tmp_path).caveats[1].startswith("no row of 'east' is left")

@@ -159,6 +159,12 @@ class FlaggedTable(RoleTable):
             kept[kept] = weights > 0
         require_count(self.homes, domains.counts(kept), "domains", MOST_DOMAINS)
         sizes = domains.counts(kept)
+        if not sizes.all():
+            names = listed(list(map(repr, itertools.compress(domains.names, sizes == 0))))
+            self.caveats.append(
+                f"no row of {names} is left; a sweep tests on labelled rows only, but `predict` and "
+                "`calibrate` need no labels"
+            )
         too_small = (sizes > 0) & (sizes < LEAST_ROWS)
         if too_small.sum() > FEW_DOMAINS and (sizes >= LEAST_ROWS).sum() < 2:
             named = " ".join(map(str, self.homes))

@@ -49,7 +49,7 @@ class Across:
         )
 
     def grid(self, by_dataset: bool = True) -> Grid:
-        names = [results.experiment.name for results in self.experiments]
+        names = names_apart(self.experiments)
         grid = Grid(
             f"Across {len(names)} experiments",
             ["Algorithm", *(f"rank by {title}" for title in RANKED.values())],
@@ -94,6 +94,13 @@ def across(all_results: Sequence[Results]) -> list[Across]:
         if len(kept) > 1 and len(labels) > 1:
             found.append(Across([members[index] for index in kept], labels))
     return found
+
+
+def names_apart(all_results: Sequence[Results]) -> list[str]:
+    """Experiments of one name, such as a table's with two kinds of group, also get their sweeps'."""
+    experiments = [results.experiment for results in all_results]
+    counts = collections.Counter(experiment.name for experiment in experiments)
+    return [found.name_and_place if counts[found.name] > 1 else found.name for found in experiments]
 
 
 def hypervolume(results: Results, label: str) -> float:

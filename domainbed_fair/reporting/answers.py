@@ -6,21 +6,31 @@ from domainbed_fair.lib import shell
 from domainbed_fair.reporting import document, levels, notes, render, tables
 from domainbed_fair.reporting.across import across
 from domainbed_fair.reporting.advice import Advice
-from domainbed_fair.reporting.results import MAJORITY, RULES, Collected, Results
-from domainbed_fair.reporting.tables import Grid
+from domainbed_fair.reporting.results import AVERAGE, MAJORITY, RULES, Collected, Results, title_of
+from domainbed_fair.reporting.tables import Cell, Figure, Grid
 
 MANY_EXPERIMENTS = 4
+MOST_TABLES = 12  # with more experiments, those outside the tables across them get a row each
 BEST_FEW = 4
 UNFINISHED_SHOWN = 3
 
 
 def blocks(collected: Collected, metrics: Sequence[str], width: int) -> Iterator[render.Block]:
     found = document.main_results(collected)
-    for comparison in across(found):
+    comparisons = across(found)
+    for comparison in comparisons:
         yield min(
             (comparison.grid(), comparison.grid(by_dataset=False)),
             key=lambda grid: render.width_of(grid) > width,
         )
+    ranked = {id(results) for comparison in comparisons for results in comparison.experiments}
+    in_a_row = {
+        id(results): results
+        for results in (found[:-1] if len(found) > MOST_TABLES else [])
+        if id(results) not in ranked and results.has_counts and not results.is_empty
+    }
+    if in_a_row:
+        yield _one_row_each(list(in_a_row.values()))
     explained: dict[str, None] = {}
     for sweep, all_results in collected:
         if sweep.left_out:
@@ -32,7 +42,7 @@ def blocks(collected: Collected, metrics: Sequence[str], width: int) -> Iterator
         for results in own:
             if results.is_empty:
                 yield tables.results_grid(results, ())
-            else:
+            elif id(results) not in in_a_row:
                 shown = metrics or [name for name in results.default_metrics() if name != "auc_fair"]
                 explained |= dict.fromkeys(shown)
                 is_brief = len(found) >= MANY_EXPERIMENTS and results is not found[-1]
@@ -40,6 +50,29 @@ def blocks(collected: Collected, metrics: Sequence[str], width: int) -> Iterator
     if explained:
         more = "± is a standard error. --full prints every table, and --html FILE writes a report."
         yield Grid("", notes=[*tables.metric_meanings(list(explained)), more])
+
+
+def _one_row_each(all_results: Sequence[Results]) -> Grid:
+    first = all_results[0]
+    shown = first.criterion.fairness_metric or "dp", "acc"
+    grid = Grid(
+        f"The best algorithm of each other experiment, selected by {RULES[first.rule]}",
+        ["Experiment", "Algorithm", " / ".join(map(title_of, shown))],
+    )
+    for results in all_results:
+        advice, experiment = Advice(results), results.experiment
+        name = experiment.name_and_place + (", adapted" if experiment.task == "domain_adaptation" else "")
+        row = [Cell.of(name), Cell.of(advice.best or "none is useful"), Cell.of("")]
+        if advice.best:
+            figures = [Figure(tables.with_error(results, advice.best, AVERAGE, metric)) for metric in shown]
+            row[2] = Cell(figures, advice.marks.of(advice.best, AVERAGE, shown))
+        grid.rows.append(row)
+    grid.notes = [
+        "Adapted means that unlabeled rows of the test domain were available. For an experiment's table and "
+        "its caveats, give its folder as --input_dir.",
+        *tables.mark_meanings(grid),
+    ]
+    return grid
 
 
 def _experiment(
@@ -50,8 +83,7 @@ def _experiment(
     labels = [*advice.ranking, *others]
     hidden = len(labels[BEST_FEW:]) if is_brief else 0
     labels = [*labels[: len(labels) - hidden], *([] if is_brief else [MAJORITY])]
-    place = "" if experiment.sweep.name == experiment.name else f" in {experiment.sweep.name}"
-    grid = Grid(f"{experiment.name}{place}, selected by {RULES[results.rule]}")
+    grid = Grid(f"{experiment.name_and_place}, selected by {RULES[results.rule]}")
     for by_domain in True, False:
         grid.header, grid.rows = tables.summary_rows(results, advice.marks, labels, shown, by_domain)
         if render.width_of(grid) <= width:

@@ -31,6 +31,10 @@ class Experiment:
     shared_overrides: dict[str, Any]
 
     @property
+    def name_and_place(self) -> str:
+        return self.name if self.sweep.name == self.name else f"{self.name} in {self.sweep.name}"
+
+    @property
     def example(self) -> Run:
         return next(iter(self.rows.values()))[0]
 
