@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,13 @@ from domainbed_fair.training.jobs import Job, Pairing
 SAME_NETWORK = {"batch_size": BATCH, "quantile_bins": 0}  # as the bare loop and DomainBed have
 SMALL_CNN = {"backbone": "small_cnn", "image_size": 28, "batch_size": 32}
 DOMAINBEDS_CNN = SMALL_CNN | {"backbone": "mnist_cnn"}  # its network for MNIST
+RESNET: dict[str, Any] = {
+    "backbone": "resnet50",
+    "backbone_weights": "random",
+    "image_size": 224,
+    "batch_size": 32,
+}
+PRECISIONS = "bfloat16", "float32"
 DOMAINBEDS = ("ERM", "IRM", "GroupDRO", "Mixup", "MLDG", "CORAL", "MMD", "DANN", "CDANN")
 TRIALS = 6
 PARITY_BOUNDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.06, 0.08, 0.1)
@@ -74,7 +81,7 @@ class Benchmark:
 
     def precision(self) -> Grid:
         grid = Grid("ERM on one core, on 28-pixel images", ["Precision", "ms a step", "peak MB"])
-        for precision in "bfloat16", "float32":
+        for precision in PRECISIONS:
             hparams = DOMAINBEDS_CNN | {"precision": precision}
             if job := _job("ERM", self.bench.images(self.image_counts[0]), hparams, self.bench.scaled(20, 2)):
                 (step, _), memory = timing.apart(timing.time_algorithm, job, self.folder / job.id)[0]
@@ -100,8 +107,26 @@ class Benchmark:
             grid.rows.append(_cells(title, seconds, memory))
         return grid
 
-    def experiments(self) -> Grid:
+    def domainbed(self) -> Grid:
+        """The sweeps that docs/speed.md sets beside DomainBed's. ResNet-50 would take a CPU an hour."""
         bench, shared = self.bench, [name for name in DOMAINBEDS if name in self.names]
+        launches: dict[str, Callable[[], Cost]] = {
+            "DomainBed's algorithms on a table": lambda: bench.launch_on_a_table(
+                ROWS, "shared", algorithms=shared, n_trials=1, hparams=json.dumps(SAME_NETWORK)
+            )
+        }
+        jobs = {"a small network": (bench.images(self.image_counts[1]), DOMAINBEDS_CNN)}
+        if bench.device != "cpu":
+            jobs["ResNet-50"] = bench.images(bench.scaled(2000, 100), RESNET["image_size"]), RESNET
+        for (title, (images, hparams)), precision in itertools.product(jobs.items(), PRECISIONS):
+            name = f"ERM with {title}, in {precision}"
+            launches[name] = functools.partial(
+                self._image_job, name, images, hparams | {"precision": precision}
+            )
+        return self._whole_sweeps(launches)
+
+    def experiments(self) -> Grid:
+        bench = self.bench
         on_adult = functools.partial(bench.launch, datasets="Adult", n_trials=1)
         launches = {
             "The quick start": lambda: command(
@@ -111,30 +136,28 @@ class Benchmark:
             "Every algorithm on Adult, one domain": lambda: on_adult(
                 "all", algorithms=[*self.names], test_envs=0
             ),
-            "DomainBed's algorithms on a table": lambda: bench.launch_on_a_table(
-                ROWS, "shared", algorithms=shared, n_trials=1, hparams=json.dumps(SAME_NETWORK)
-            ),
         }
-        for precision in "bfloat16", "float32":
-            launches[f"ERM on images, in {precision}"] = functools.partial(self._image_job, precision)
         if self.data_dir and Path(self.data_dir, "MNIST").exists():
             digits = {"datasets": "ccMNIST", "data_dir": self.data_dir, "test_envs": "B", "steps": None}
             launches["FEDORA on ccMNIST"] = lambda: bench.launch(
                 "digits", algorithms="FEDORA", n_trials=1, **digits
             )
+        return self._whole_sweeps(launches)
+
+    def _whole_sweeps(self, launches: Mapping[str, Callable[[], Cost]]) -> Grid:
         grid = Grid("Whole sweeps, each from an empty cache", ["Sweep", "seconds", "peak MB"])
         for title, launch in launches.items():
-            bench.empty_the_cache()
+            self.bench.empty_the_cache()
             grid.rows.append(_cells(title, *launch()))
         return grid
 
-    def _image_job(self, precision: str) -> Cost:
-        steps, images = self.bench.scaled(300, 2), self.bench.images(self.image_counts[1])
+    def _image_job(self, name: str, images: JobArgs, hparams: dict[str, Any]) -> Cost:
+        steps = self.bench.scaled(300, 2)
         return self.bench.launch(
-            f"images in {precision}",
+            name,
             datasets=images.dataset,
             image=images.image,
-            hparams=json.dumps(DOMAINBEDS_CNN | {"precision": precision}),
+            hparams=json.dumps(hparams),
             **{"n_trials": 1, "test_envs": 0, "steps": steps + 1, "checkpoint_freq": steps, **ROLES},
         )
 

@@ -41,10 +41,10 @@ class Workbench:
             timing.apart(timing.write_table, path, rows, domains, numeric, categories)
         return JobArgs(dataset=str(path), device=self.device, **synthetic.TABLE_FLAGS)
 
-    def images(self, rows: int) -> JobArgs:
-        path = self.folder / f"images{rows}" / "images.csv"
+    def images(self, rows: int, size: int = 28) -> JobArgs:
+        path = self.folder / f"images{rows}-{size}" / "images.csv"
         if not path.exists():
-            synthetic.write_images(synthetic.biased_frame(rows, domains=DOMAINS), path.parent, 28)
+            synthetic.write_images(synthetic.biased_frame(rows, domains=DOMAINS), path.parent, size)
         return JobArgs(dataset=str(path), image="image", device=self.device, **synthetic.TABLE_FLAGS)
 
     def launch(self, name: str, **flags: Any) -> Cost:

@@ -8,14 +8,14 @@ from pathlib import Path
 from domainbed_fair.scripts import flags
 
 PARTS = ["sweep", "tables", "domains", "images", "precision", "loading", "commands"]
-LONG_PARTS = ["experiments", "frontier", "wide"]
+LONG_PARTS = ["domainbed", "experiments", "frontier", "wide"]
 
 
 @flags.command
 def main(argv: flags.Argv) -> None:
     parser = flags.Parser("benchmark", __doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS + LONG_PARTS, default=PARTS, help="default: all but the last three"
+        "--only", nargs="+", choices=PARTS + LONG_PARTS, default=PARTS, help="default: all but the last four"
     )
     parser.add_argument("--algorithms", nargs="+", help="names, or FILE.py:Class (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies all sizes and lengths")
