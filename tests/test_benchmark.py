@@ -34,6 +34,7 @@ def test_its_long_sweeps_are_valid(monkeypatch, tmp_path):
         timing, "time_command", lambda line: launches.append(parser.parse_args(line[4:])) or (1.0, 1)
     )
     (tmp_path / "MNIST").mkdir()
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     parts = "--only", "experiments", "domainbed"
     succeed("benchmark", *parts, "--data_dir", tmp_path, "--scale", 0.01, "--device", "cuda")
     assert sum("resnet50" in str(args.hparams) for args in launches) == 2

@@ -134,6 +134,8 @@ def test_with_no_card_nothing_is_probed(table, tmp_path, monkeypatch):
     monkeypatch.delattr(devices, "start_gpu")
     succeed(*launch(table, tmp_path, "--test_envs", 0))
     assert "no device cuda" in refusal("train", "--dataset", "Adult", "--device", "cuda")
+    assert "--device cpu" in refusal(*launch(table, tmp_path / "none", "--device", "cuda"))
+    assert not (tmp_path / "none").exists()
 
 
 def test_workers_follow_the_cards(seats_of):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from domainbed_fair.data import augment
 from domainbed_fair.data.data_info import DataInfo
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.readers import synthetic
+from domainbed_fair.reporting import levels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 QUICK = {"trees": 25}
@@ -130,6 +132,17 @@ def test_a_level_out_of_reach_gives_a_useful_model_and_says_so(tmp_path):
     assert "out of reach" in succeed("export", *flags)
     found = domainbed_fair.load_model(tmp_path / "m").evaluate(frame)
     assert found["acc"] > 1.02 - frame["label"].mean() and found["selection_rate"] < 0.3
+
+
+def test_a_rows_outlook_is_that_of_the_jobs_that_fell_short(monkeypatch):
+    def choice(reach):
+        outlook = {"level": 0.8, "metric": "dp", "domains": 4, "calibration": None, "accuracy": [0.7] * 3}
+        outlook |= {"within_reach": reach >= 0.8, "reach": reach, "ratio": [reach, 0.9, 0.95]}
+        return SimpleNamespace(run=SimpleNamespace(id=reach, header={"outlook": outlook}))
+
+    monkeypatch.setattr(levels, "with_outlook", lambda *_: [*map(choice, [0.75, 0.82, 0.85])])
+    (said,) = levels.sentences(None, "FEDORAPlus")
+    assert "in 1 of its 3 jobs" in said and "DP 0.75 only" in said and "DP 0.75 to 0.95" in said
 
 
 def test_few_domains_give_no_forecast(table):

@@ -342,6 +342,13 @@ def test_diagnosis_codes_name_their_flag(tmp_path):
     assert "V57" in read(frame, tmp_path, categorical="diagnosis").columns[1].categories
 
 
+def test_a_job_names_a_column_that_its_own_rows_leave_out(tmp_path):
+    frame = loans().assign(branch=np.resize([f"b{number}" for number in range(400)], 900))
+    assert "branch" in [column.name for column in read(frame, tmp_path).columns]
+    rows = job(frame, tmp_path).rows
+    assert "branch" not in rows.account["inputs"] and "jobs leave out 'branch'" in " ".join(rows.caveats)
+
+
 def test_a_flag_keeps_what_looks_like_an_id(tmp_path):
     frame = loans().assign(wealth_index=np.random.default_rng(0).permutation(900))
     assert (

@@ -80,7 +80,9 @@ class Benchmark:
         return grid
 
     def precision(self) -> Grid:
-        grid = Grid("ERM on one core, on 28-pixel images", ["Precision", "ms a step", "peak MB"])
+        grid = Grid(
+            "ERM with mnist_cnn on one core, 128 images a step", ["Precision", "ms a step", "peak MB"]
+        )
         for precision in PRECISIONS:
             hparams = DOMAINBEDS_CNN | {"precision": precision}
             if job := _job("ERM", self.bench.images(self.image_counts[0]), hparams, self.bench.scaled(20, 2)):
@@ -241,9 +243,13 @@ class Benchmark:
     def _algorithms(
         self, title: str, inputs: dict[int, JobArgs], hparams: dict[str, Any], steps: int
     ) -> Grid:
-        columns = [f"{name}, {size:,} rows" for size in inputs for name in ("step", "first stage", "MB")]
+        names = "step", "first stage", "peak MB"
+        columns = [f"{name} ({size:,})" for size in inputs for name in names]
         grid = Grid(f"Milliseconds a step on one core, on {title}", ["Algorithm", *columns])
-        grid.notes = ["A first stage's time includes its set-up and its quality report."]
+        grid.notes = [
+            "In brackets are the dataset's rows.",
+            "A first stage, such as FEDORA's T, is timed with its set-up and its quality report.",
+        ]
         for name in self.names:
             if not algorithms.get_algorithm_class(name).ITERATIVE:
                 grid.notes.append(f"{name} takes no steps.")

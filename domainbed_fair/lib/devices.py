@@ -35,7 +35,9 @@ def present_device(name: str) -> torch.device:
         return device
     if name == "auto":
         return torch.device("cpu")
-    raise UserError(f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    raise UserError(
+        f"there is no device {name}: PyTorch sees {torch.cuda.device_count()} GPUs; give --device cpu"
+    )
 
 
 def resolve_device(name: str) -> torch.device:

@@ -1,5 +1,7 @@
 """What FEDORAPlus's jobs said of a new domain, and what any other level would have given."""
 
+from typing import Any
+
 import numpy as np
 
 from domainbed_fair.correction import frontier
@@ -41,6 +43,17 @@ def at_level(results: Results, label: str, metric: str, level: float) -> float:
     return float(mean_where_defined(np.array(values)))
 
 
+def median_outlook(outlooks: list[dict[str, Any]]) -> dict[str, Any]:
+    typical = outlooks[0] | {
+        "reach": np.median([outlook["reach"] for outlook in outlooks]),
+        "domains": int(np.median([outlook["domains"] for outlook in outlooks])),
+    }
+    for name in "accuracy", "ratio":
+        ranges = [outlook[name] for outlook in outlooks if outlook[name]]
+        typical[name] = np.median(ranges, 0).tolist() if ranges else []
+    return typical
+
+
 def sentences(results: Results, preferred: str | None = None) -> list[str]:
     """From the median of a row's outlooks: of the preferred row if it has any, and otherwise of each."""
     lines = []
@@ -49,13 +62,7 @@ def sentences(results: Results, preferred: str | None = None) -> list[str]:
         if not (outlooks := [outlook for outlook in outlooks if not outlook["calibration"]]):
             continue
         short = [outlook for outlook in outlooks if not outlook["within_reach"]]
-        typical = (short or outlooks)[0] | {
-            "reach": np.median([outlook["reach"] for outlook in short or outlooks]),
-            "domains": int(np.median([outlook["domains"] for outlook in outlooks])),
-        }
-        for name in "accuracy", "ratio":
-            ranges = [outlook[name] for outlook in outlooks if outlook[name]]
-            typical[name] = np.median(ranges, 0).tolist() if ranges else []
+        typical = median_outlook(short or outlooks)
         some = f", in {len(short)} of its {len(outlooks)} jobs" if 0 < len(short) < len(outlooks) else ""
         lines.append(f"What {label} said before it was tested{some}: {' '.join(frontier.sentences(typical))}")
     return lines

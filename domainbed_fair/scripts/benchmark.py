@@ -28,12 +28,14 @@ def main(argv: flags.Argv) -> None:
 
     from domainbed_fair.diagnostics.benchmarking import Benchmark
     from domainbed_fair.diagnostics.workbench import Workbench
+    from domainbed_fair.lib import devices
     from domainbed_fair.reporting import render
 
+    device = devices.present_device(args.device)
     logging.getLogger("domainbed_fair").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(
-            Workbench(Path(scratch), args.scale, args.device), args.algorithms, args.data_dir
+            Workbench(Path(scratch), args.scale, str(device)), args.algorithms, args.data_dir
         )
         for part in args.only:
             print(

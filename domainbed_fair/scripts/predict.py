@@ -35,7 +35,7 @@ def main(argv: flags.Argv) -> None:
     scores = model.as_frame(scored, model.info["classes"])
     cells = scores.astype(object).where(scores.notna(), None)
     write_csv(args.output, list(scores.columns), cells.itertuples(index=False))
-    print(f"Wrote {len(scores):,} predictions to {args.output}")
+    print(f"Wrote {len(scores):,} {'prediction' if len(scores) == 1 else 'predictions'} to {args.output}")
     for name, value in scored.pooled.items():
         print(f"  {name:16} {summaries.figure(value):7} {METRICS[name].meaning}")
     if len(scored.by_domain) > 1:

@@ -96,13 +96,16 @@ def make_parser() -> flags.Parser:
 
 def launch(args: argparse.Namespace, folder: Path) -> int:
     from domainbed_fair import command_launchers
+    from domainbed_fair.lib import devices
     from domainbed_fair.sweeps import costs, machine
     from domainbed_fair.sweeps.planning import plan_sweep
 
     options = LaunchOptions.of(vars(args))
     launcher = command_launchers.find(options.command_launcher)
-    shape = SweepShape.of(vars(args))
-    sweep = plan_sweep(JobArgs.of(vars(args)), shape)
+    shape, job_args = SweepShape.of(vars(args)), JobArgs.of(vars(args))
+    if launcher is command_launchers.local:  # any other may run its jobs on another machine
+        devices.present_device(job_args.device)
+    sweep = plan_sweep(job_args, shape)
     waiting = sweep.unfinished()
     print(f"{len(sweep.jobs):,} jobs: {len(sweep.jobs) - len(waiting):,} finished, {len(waiting):,} to run.")
     if waiting:

@@ -44,11 +44,12 @@ class JobRows:
         adapting = args.adapting and bool(args.test_envs)
         self.group_numbers = _group_numbers(samples, self.sources, unlabeled if adapting else unlabeled[:0])
         train = inside[self.group_numbers[samples.z[inside]] >= 0]
+        announced = [column.name for column in samples.columns]
         self.samples = samples = self.dataset.settle(train, device)
         encoding = self.dataset.fit_encoding(train)
         group_sizes = samples.cell_counts(train).sum((0, 1))
         self.public_groups = list(itertools.compress(samples.groups, group_sizes >= LEAST_ROWS))
-        self.caveats = [*samples.caveats, *self._left_out(args, inside)]
+        self.caveats = [*samples.caveats, *self._left_out(args, inside), *self._unread(announced)]
         self.data = DataInfo(
             self.dataset.shape_under(encoding),
             self.dataset.kind(job.hparams),
@@ -109,6 +110,14 @@ class JobRows:
         for group in np.unique(samples.z[inside]):
             if self.group_numbers[group] < 0:
                 yield f"the group {samples.groups[group]!r} is too small to train on"
+
+    def _unread(self, announced: list[str]) -> Iterator[str]:
+        """A launch describes the whole table, and a job decides by its own training rows."""
+        if unread := sorted({*announced} - {column.name for column in self.samples.columns}):
+            yield (
+                f"jobs leave out {listed([*map(repr, unread)])} where the training rows look like ids or are "
+                "empty; --categorical or --numeric keeps a column"
+            )
 
     def _rows(self, rows: np.ndarray, stream: str | None = None) -> Rows:
         """Rows with a random `stream` are for the algorithm; the others are for measuring."""
