@@ -1,7 +1,7 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
-.PHONY: demo test lint versions reference gpu-check
+.PHONY: demo test lint versions reference tables gpu-check
 
 demo: .venv/installed
 	$(BIN)/python -m domainbed_fair.scripts.sweep launch
@@ -29,6 +29,9 @@ versions: .venv/installed-dev
 
 reference: .venv/installed-dev
 	$(BIN)/python tests/write_reference.py
+
+tables: .venv/installed
+	$(BIN)/python -m sweep_scripts.tables
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

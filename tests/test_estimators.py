@@ -146,7 +146,7 @@ def test_a_mixture_gives_each_member_its_share_of_every_group(boosted):
         (ensemble.GradientBoostingClassifier(n_estimators=2), False),
         (calibration.CalibratedClassifierCV(svm.LinearSVC(), cv=2), False),
         (FixedThresholdClassifier(linear_model.LogisticRegression(), threshold=0.2), False),
-        (GridSearchCV(linear_model.LogisticRegression(), {"C": [0.1, 1]}, cv=2), False),
+        (GridSearchCV(linear_model.LogisticRegression(), {"alpha": [1, 10]}, cv=2), False),
         (make_pipeline(compose.make_column_transformer(("passthrough", ["x0"])), GaussianNB()), False),
         (make_pipeline(StandardScaler(), svm.SVC()), True),
         (make_pipeline(decomposition.PCA(3), KNeighborsClassifier()), True),

@@ -191,7 +191,7 @@ def test_a_scorer_of_ones_own(table, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = (
         "from sklearn.linear_model import LogisticRegression as Plain\nclass Own(Plain): pass\nmodel = "
-        "Own(C={})"
+        "Own(alpha={})"
     )
     (tmp_path / "mine.py").write_text(code.format(1))
     arguments = launch(

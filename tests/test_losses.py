@@ -95,7 +95,7 @@ def test_irm_penalty_matches_finite_differences():
 def test_prediction_divergence_is_kl_and_never_underflows():
     a, b = torch.randn(2, 10, 3)
     assert losses.prediction_divergence(a, b) == close(
-        scipy.special.rel_entr(a.softmax(1), b.softmax(1)).sum(1).mean(), rel=1e-5
+        scipy.special.rel_entr(a.softmax(1).numpy(), b.softmax(1).numpy()).sum(1).mean(), rel=1e-5
     )
     assert losses.prediction_divergence(1000 * a, 1000 * b).isfinite()
 

@@ -199,7 +199,7 @@ def test_an_estimator_is_known_by_its_definition(table, tmp_path):
     for comment, strength in ("a", 1), ("bb", 1), ("bb", 20):
         (tmp_path / "linear.py").write_text(
             f"from sklearn.linear_model import LogisticRegression  # {comment}\n"
-            f"C = {strength}\nmodel = LogisticRegression(C=C)\n"
+            f"alpha = {strength}\nmodel = LogisticRegression(alpha=alpha)\n"
         )
         found.append(versions.version_of(algorithms.get_algorithm_class(f"{tmp_path}/linear.py:model")))
     assert found[0] == found[1] != found[2]

@@ -33,8 +33,8 @@ PLAIN = [
     "functools.partial",
     "numpy.dtype",
     "numpy.mean",
-    "scipy._lib.array_api_compat.numpy._aliases.asarray",
     "scipy.interpolate._bsplines.BSpline",
+    "scipy.interpolate._bsplines._BSpline",
     "fairlearn.preprocessing._correlation_remover.CorrelationRemover",
     "sklearn.calibration._CalibratedClassifier",
     "sklearn.calibration._SigmoidCalibration",
@@ -168,7 +168,7 @@ def _contents(root: Any, into: Callable[[Any], bool] = lambda part: True) -> Ite
             continue
         seen.add((id(part), width))
         yield part, width
-        if inspect.isclass(part) or inspect.isroutine(part) or inspect.ismodule(part) or not into(part):
+        if _is_definition(part) or inspect.ismodule(part) or not into(part):
             continue
         if isinstance(part, np.ndarray):
             inner = list(part.flat) if part.dtype == object else []
@@ -203,8 +203,13 @@ def _is_array(part: Any) -> bool:
     return isinstance(part, np.ndarray | pd.DataFrame | pd.Series) or scipy.sparse.issparse(part)
 
 
+def _is_definition(part: Any) -> bool:
+    """A class or a function. `isroutine` also takes a partial, which has no name."""
+    return (inspect.isclass(part) or inspect.isroutine(part)) and hasattr(part, "__name__")
+
+
 def _type_name(part: Any) -> str:
-    named = part if inspect.isclass(part) or inspect.isroutine(part) else type(part)
+    named = part if _is_definition(part) else type(part)
     return f"{getattr(named, '__module__', None)}.{named.__name__}"
 
 

@@ -229,7 +229,7 @@ def _measure(scored: Scored, new_rows: NewRows, info: dict[str, Any]) -> None:
         own = metrics.Splits(
             y[rows],
             z[rows],
-            max(z.max() + 1, 2),
+            max(int(z.max()) + 1, 2),
             np.array([len(rows)]),
             None if weights is None else weights[rows],
         )
@@ -245,7 +245,7 @@ def _measure(scored: Scored, new_rows: NewRows, info: dict[str, Any]) -> None:
     if notion and has_groups and (has_labels or notion == PARITY):
         domain = domains.codes + 1 if domains and scored.by_domain else everyone
         weight = np.ones(len(y)) if weights is None else weights
-        people = People(y, z, domain, len(info["classes"]), z.max() + 1, weight, new_rows.units())
+        people = People(y, z, domain, len(info["classes"]), int(z.max()) + 1, weight, new_rows.units())
         names = ["", *(domains.names if domains else ())]
         _notice_shortfall(
             people[usable],

@@ -58,6 +58,6 @@ def _read_idx(folder: Path, stem: str, dimensions: int) -> np.ndarray:
         if content[:4] != IDX_OF_BYTES + bytes([dimensions]):
             raise ValueError("not an IDX file of this kind")
         shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UserError(f"{path} is damaged or only partly downloaded") from error

@@ -203,7 +203,9 @@ class Run:
 
     @classmethod
     def unpacked(cls, stored: Record) -> "Run":
-        sums = {name: np.array(stored[name], dtype) for name, dtype in _SUMS.items() if stored.get(name)}
+        sums: dict[str, np.ndarray] = {
+            name: np.array(stored[name], dtype) for name, dtype in _SUMS.items() if stored.get(name)
+        }
         run = cls._of(stored["header"], stored["series"], stored["values"], sums)
         run.packed_samples = stored["samples"]
         return run

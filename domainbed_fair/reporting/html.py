@@ -168,7 +168,7 @@ def _groups(results: Results, env: int) -> Grid:
         if not row[env]:
             continue
         cells = []
-        by_group = np.mean([choice.test_totals for choice in row[env].values()], 0)  # type: ignore[arg-type]
+        by_group = np.mean([choice.test_totals for choice in row[env].values()], 0)
         for totals, rows in zip(by_group, labels, strict=True):
             text = f"accuracy {_percent(totals.trace(), totals.sum(), rows.sum())}"
             if binary:
