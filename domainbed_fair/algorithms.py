@@ -46,12 +46,12 @@ log = logging.getLogger(__name__)
 Terms = dict[str, Tensor]
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 
-_CLASSES: dict[str, type["Algorithm"]] = {}
-_ADAPTED: dict[str, tuple[Any, type["Algorithm"]]] = {}
+_CLASSES: dict[str, type[Algorithm]] = {}
+_ADAPTED: dict[str, tuple[Any, type[Algorithm]]] = {}
 ALGORITHMS: list[str] = []
 
 
-def get_algorithm_class(name: str) -> type["Algorithm"]:
+def get_algorithm_class(name: str) -> type[Algorithm]:
     """A class by its name, in any of the papers' spellings, or as `file.py:name` or `module:name`."""
     if ":" not in name:
         return _CLASSES[pick("algorithm", "GroupDRO" if name.casefold() == "gdro" else name, _CLASSES)]
@@ -82,7 +82,7 @@ def name_of(algorithm: Any) -> str:
     return algorithm.__name__
 
 
-def version_with(algorithm: type["Algorithm"], hparams: Mapping[str, Any], read: Callable[[Any], str]) -> str:
+def version_with(algorithm: type[Algorithm], hparams: Mapping[str, Any], read: Callable[[Any], str]) -> str:
     """The algorithm's version, by `read`. A scorer from the user's file is part of it."""
     if ":" in str(hparams.get("scorer")) and issubclass(algorithm, FEDORAPlus):
         return digest(read(algorithm), read(get_algorithm_class(hparams["scorer"])))[:12]
@@ -93,7 +93,7 @@ def _may_be_algorithm(found: Any) -> bool:
     return hasattr(found, "fit") or inspect.isfunction(found) or foreign.is_foreign(found)
 
 
-def _adapt(found: Any, spec: str | None) -> type["Algorithm"]:
+def _adapt(found: Any, spec: str | None) -> type[Algorithm]:
     """The class that runs another library's learner. With no `spec`, it is registered under its own name."""
     if foreign.is_foreign(found):
         base, name = _Foreign, found.__name__

@@ -227,7 +227,7 @@ def _learned(training: Training) -> list[torch.Tensor]:
 
 def _same(learned: list[torch.Tensor], training: Training) -> bool:
     others = _learned(training)
-    return len(learned) == len(others) and all(map(torch.equal, learned, others))
+    return len(learned) == len(others) and all(map(torch.equal, learned, others, strict=True))
 
 
 def _require(holds: bool, failure: str) -> None:

@@ -36,11 +36,11 @@ from domainbed_fair.readers import (
 )
 from domainbed_fair.readers.table import Table
 
-_CLASSES: dict[str, type["MultipleDomainDataset"]] = {}
+_CLASSES: dict[str, type[MultipleDomainDataset]] = {}
 DATASETS: list[str] = []
 
 
-def get_dataset_class(name: str) -> type["MultipleDomainDataset"]:
+def get_dataset_class(name: str) -> type[MultipleDomainDataset]:
     return _CLASSES[pick("dataset", name, _CLASSES)]
 
 
@@ -48,7 +48,7 @@ def num_environments(name: str) -> int:
     return len(get_dataset_class(name).ENVIRONMENTS)
 
 
-def dataset_class_for(args: DataArgs) -> type["MultipleDomainDataset"]:
+def dataset_class_for(args: DataArgs) -> type[MultipleDomainDataset]:
     """A dataset by its name or as `FILE.py:Class`, or a class made for the user's table or image folder."""
     path = Path(args.dataset)
     if _is_plugin(args.dataset):
@@ -75,7 +75,7 @@ def spec_for(args: DataArgs) -> str:
 class Environment(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
     """One domain's (x, y) pairs. `y` and `z` hold all its labels and groups."""
 
-    def __init__(self, dataset: "MultipleDomainDataset", env: int) -> None:
+    def __init__(self, dataset: MultipleDomainDataset, env: int) -> None:
         self.dataset, self.rows = dataset, np.flatnonzero(dataset.samples.domain == env)
         self.y, self.z = (
             torch.from_numpy(v[self.rows]).long() for v in (dataset.samples.y, dataset.samples.z)
@@ -119,7 +119,7 @@ class MultipleDomainDataset:
             DATASETS[:] = _CLASSES
 
     @classmethod
-    def under(cls, args: DataArgs) -> type["MultipleDomainDataset"]:
+    def under(cls, args: DataArgs) -> type[MultipleDomainDataset]:
         """The class that serves these flags and their data folder."""
         if args.table_flags:
             raise UserError(f"{cls.__name__} reads its own data; --{args.table_flags[0]} is for tables")

@@ -22,7 +22,7 @@ class Shares(NamedTuple):
     sizes: np.ndarray  # effective; 0 for a share that is not measured
 
     @classmethod
-    def of(cls, hits: np.ndarray, totals: np.ndarray, squares: np.ndarray) -> "Shares":
+    def of(cls, hits: np.ndarray, totals: np.ndarray, squares: np.ndarray) -> Shares:
         """`squares` sums the squared weights of the rows, or of the units, in `totals`."""
         filled = totals > 0
         values = np.where(filled, hits / np.where(filled, totals, 1), np.nan).clip(0, 1)

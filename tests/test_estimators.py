@@ -252,3 +252,12 @@ def test_an_estimator_object_is_versioned_by_its_parameters():
 def test_importing_the_algorithms_loads_no_scikit_learn():
     code = "import sys, domainbed_fair.deploy.models; print('sklearn' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_annotations_may_name_what_is_never_imported(fit):
+    class Annotated(linear_model.LogisticRegression):
+        def fit(self, X: Frame, y, sample_weight=None):  # noqa: F821
+            return super().fit(X, y, sample_weight)
+
+    scorer, _ = fit(Annotated())
+    assert scorer.members[0].coef_.any()

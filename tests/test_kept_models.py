@@ -86,7 +86,7 @@ def test_kept_weights_survive_an_interruption_at_every_step(small, tmp_path, mon
     assert [run(*flags, tmp_path / "broken").code for _ in range(6)] == [130] * 5 + [0]
     whole, broken = (sorted((tmp_path / name).glob("*.safetensors")) for name in ("whole", "broken"))
     assert [path.name for path in whole] == [path.name for path in broken] and len(whole) > 1
-    assert all(map(same_weights, whole, broken))
+    assert all(map(same_weights, whole, broken, strict=True))
     assert domainbed_fair.load_model(tmp_path / "whole" / "model.safetensors").info["step"] == 12
     succeed(*export(tmp_path / "broken", tmp_path / "model", "--algorithm", "ERM"))
 

@@ -227,7 +227,7 @@ def test_a_tree_has_the_same_digest_in_every_python():
             def f(self, x: int = 1, *, y, **z):
                 return f"é{x!r:>{y}}" "a" f"{z=}", u"b", [v async for v in x], {**z}, x[1:], ...
     """
-    assert digest(syntax.shape(ast.parse(textwrap.dedent(text))))[:12] == "99974f0bacee"
+    assert digest(syntax.shape(ast.parse(textwrap.dedent(text))))[:12] == "3a5602cfc9f1"
 
 
 def test_an_edit_in_algorithms_py_gets_a_version_of_its_own(tmp_path):

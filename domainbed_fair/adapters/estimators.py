@@ -126,7 +126,7 @@ def made_by(found: Any, spec: str) -> Any:
     kind = last.__sklearn_tags__().estimator_type if isinstance(last, BaseEstimator) else None
     if not (hasattr(last, "fit") and hasattr(last, "predict")) or kind not in (None, "classifier"):
         raise plugins.refusal("algorithm", spec, f"{name} is not a classifier")
-    if "sensitive_features" in inspect.signature(last.predict).parameters:
+    if "sensitive_features" in plugins.parameters_of(last.predict):
         raise plugins.refusal("algorithm", spec, f"{name} needs each row's group to predict, and gets none")
     return estimator
 
@@ -176,7 +176,7 @@ def _keywords(estimator: Any, name: str) -> Iterator[str]:
 
 
 def _takes(estimator: Any, name: str) -> bool:
-    if name in inspect.signature(estimator.fit).parameters:
+    if name in plugins.parameters_of(estimator.fit):
         return True
     if name == "sensitive_features":
         return _is_fairlearns(estimator) and _takes_any(estimator)
@@ -185,7 +185,7 @@ def _takes(estimator: Any, name: str) -> bool:
 
 
 def _takes_any(estimator: Any) -> bool:
-    parameters = inspect.signature(estimator.fit).parameters.values()
+    parameters = plugins.parameters_of(estimator.fit).values()
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 

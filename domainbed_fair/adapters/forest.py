@@ -33,10 +33,10 @@ class Columns:
         levels = np.rint((numbers.clip(-1, 1) + 1) * (LEVELS / 2)).astype(np.uint8)
         return cls(levels.T, encoding.category_codes(x).T.astype(np.int32), encoding.block_sizes)
 
-    def __getitem__(self, rows: np.ndarray) -> "Columns":
+    def __getitem__(self, rows: np.ndarray) -> Columns:
         return Columns(self.levels[:, rows], self.codes[:, rows], self.sizes)
 
-    def with_category(self, codes: np.ndarray | int, size: int) -> "Columns":
+    def with_category(self, codes: np.ndarray | int, size: int) -> Columns:
         added = np.broadcast_to(np.int32(1) + codes, self.levels.shape[1])
         return Columns(self.levels, np.vstack([self.codes, added]), [*self.sizes, size])
 
@@ -61,7 +61,7 @@ class Forest:
         fitting: np.ndarray,
         stopping: np.ndarray,
         rounds: int,
-    ) -> "Forest":
+    ) -> Forest:
         """On the rows in `fitting`, until more rounds no longer help on those in `stopping`."""
         from sklearn.ensemble import HistGradientBoostingClassifier
 
@@ -95,7 +95,7 @@ class Forest:
         return forest
 
     @classmethod
-    def _of(cls, model: Any, ranks: np.ndarray, depth: int, classes: int) -> "Forest":
+    def _of(cls, model: Any, ranks: np.ndarray, depth: int, classes: int) -> Forest:
         first = 1 if classes == 2 else 0
         present, rounds = model.classes_, len(model._predictors)
         with_trees = present[1:] if len(present) <= 2 else present

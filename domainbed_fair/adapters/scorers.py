@@ -40,7 +40,7 @@ def checked(name: str, is_table: bool) -> str:
     return plugins.absolute(name)
 
 
-def scorer_for(hparams: HParams) -> "Scorer":
+def scorer_for(hparams: HParams) -> Scorer:
     name = hparams["scorer"]
     if name == "network" or (name == "auto" and "backbone" in hparams):
         return Networks(hparams)

@@ -26,7 +26,7 @@ class Chances:
     cells: np.ndarray  # cells × rows: P(cell | x)
 
     @classmethod
-    def of(cls, outputs: np.ndarray, classes: int, groups: int, unfamiliar_share: float = 1.0) -> "Chances":
+    def of(cls, outputs: np.ndarray, classes: int, groups: int, unfamiliar_share: float = 1.0) -> Chances:
         """From a scorer's outputs. A row in a style that the sources lack pays that share of a price."""
         log_classes = _log_softmax(outputs[:, :classes].T)
         by_label = outputs[:, classes:-1].reshape(len(outputs), -1, groups)
@@ -37,7 +37,7 @@ class Chances:
         cells *= 1 - (1 - unfamiliar_share) * unfamiliar
         return cls(log_classes, cells.reshape(-1, len(outputs)))
 
-    def __getitem__(self, rows: np.ndarray) -> "Chances":
+    def __getitem__(self, rows: np.ndarray) -> Chances:
         return Chances(self.log_classes[:, rows], self.cells[:, rows])
 
     @cached_property

@@ -36,7 +36,7 @@ class People:
     weight: np.ndarray
     unit: np.ndarray | None = None
 
-    def __getitem__(self, rows: np.ndarray) -> "People":
+    def __getitem__(self, rows: np.ndarray) -> People:
         unit = None if self.unit is None else self.unit[rows]
         domain = np.unique(self.domain[rows], return_inverse=True)[1]
         return People(self.y[rows], self.z[rows], domain, self.classes, self.groups, self.weight[rows], unit)

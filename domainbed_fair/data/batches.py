@@ -46,7 +46,7 @@ class Batch(Sequence[tuple[Tensor, Tensor]]):
     unlabeled: Unlabeled | None = None
 
     @classmethod
-    def of(cls, minibatches: "Sequence[tuple[Tensor, Tensor]]") -> "Batch":
+    def of(cls, minibatches: Sequence[tuple[Tensor, Tensor]]) -> Batch:
         """Accept DomainBed's list of (x, y) pairs too."""
         return minibatches if isinstance(minibatches, Batch) else _Pairs(minibatches)
 
@@ -60,7 +60,7 @@ class Batch(Sequence[tuple[Tensor, Tensor]]):
             return values.unflatten(0, (len(self.sizes), rows))
         return torch.stack([part[:rows] for part in self.split(values)])
 
-    def with_x(self, x: Tensor) -> "Batch":
+    def with_x(self, x: Tensor) -> Batch:
         """The same rows with other inputs."""
         batch = copy.copy(self)
         batch.x = x
@@ -157,7 +157,7 @@ class Rows:
         y, z, domain = (values.index_select(0, positions) for values in (self.y, self.z, self.domain))
         return Batch(self.inputs(positions), y, z, domain, positions, [len(positions) // parts] * parts)
 
-    def subset(self, positions: Tensor) -> "Rows":
+    def subset(self, positions: Tensor) -> Rows:
         y, z, domain = (values[positions] for values in (self.y, self.z, self.domain))
         return Rows(
             lambda chosen: self.inputs(positions[chosen]),
@@ -170,7 +170,7 @@ class Rows:
             None if self.unit is None else self.unit[positions],
         )
 
-    def coded(self) -> "Rows":
+    def coded(self) -> Rows:
         """With a code for each one-hot block, where the inputs allow. See `TableEncoding`."""
         return replace(self, inputs=self.inputs.coded) if isinstance(self.inputs, TableInputs) else self
 

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,8 @@ from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.distributions import Kind
 from domainbed_fair.lib.errors import UserError
 
-Made = TypeVar("Made")
-
 LARGEST_SMALL_IMAGE = 64  # pixels a side
-_CURRENT: ContextVar["DataInfo | None"] = ContextVar("data", default=None)
+_CURRENT: ContextVar[DataInfo | None] = ContextVar("data", default=None)
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class DataInfo:
         finally:
             _CURRENT.reset(token)
 
-    def construct(self, algorithm: Callable[..., Made], hparams: Mapping[str, Any]) -> Made:
+    def construct[Made](self, algorithm: Callable[..., Made], hparams: Mapping[str, Any]) -> Made:
         with self.as_current():
             return algorithm(self.input_shape, self.num_classes, self.num_domains, HParams(hparams, self))
 
@@ -84,7 +82,7 @@ class HParams(dict[str, Any]):
         super().__init__(values)
         self.data = data
 
-    def copy(self) -> "HParams":
+    def copy(self) -> HParams:
         return HParams(self, self.data)
 
     def __or__(self, other: Any) -> Any:

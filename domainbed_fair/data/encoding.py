@@ -79,7 +79,7 @@ class TableEncoding:
         columns: tuple[Column, ...],
         bins: int,
         unit: np.ndarray | None = None,
-    ) -> "TableEncoding":
+    ) -> TableEncoding:
         """With units, a value counts once for each unit that has it, so that none rests on one person."""
 
         def counted(values: np.ndarray, of_rows: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ class TableEncoding:
         return cls(tuple(sorted(numeric, key=lambda column: -column.bins)), tuple(categorical))
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "TableEncoding":
+    def from_json(cls, stored: dict[str, Any]) -> TableEncoding:
         return cls(
             tuple(Numeric(**{**c, "edges": tuple(c["edges"])}) for c in stored["numeric"]),
             tuple(Categorical(**{**c, "categories": tuple(c["categories"])}) for c in stored["categorical"]),

@@ -44,7 +44,7 @@ class Samples:
     caveats: tuple[str, ...] = ()  # what every table of results must say
     roles: dict[str, Any] = field(default_factory=dict)  # what the label, the group and the domain are
     schema: dict[str, Any] = field(default_factory=dict)  # how to read new rows for an exported model
-    reread: "Callable[[np.ndarray, Sequence[int]], Samples] | None" = field(default=None, repr=False)
+    reread: Callable[[np.ndarray, Sequence[int]], Samples] | None = field(default=None, repr=False)
 
     @property
     def is_table(self) -> bool:
@@ -64,14 +64,14 @@ class Samples:
         sizes = np.bincount(self.domain, minlength=len(self.domains))
         return np.split(np.argsort(self.domain, kind="stable"), sizes.cumsum()[:-1])
 
-    def settled(self, train: np.ndarray, test_envs: Sequence[int] = ()) -> "Samples":
+    def settled(self, train: np.ndarray, test_envs: Sequence[int] = ()) -> Samples:
         """The same rows, with whatever a reader had to infer decided by the rows in `train` alone.
 
         Raises if that reading does not suit the domains in `test_envs`.
         """
         return self.reread(train, test_envs) if self.reread else self
 
-    def with_rows(self, rows: np.ndarray, x: np.ndarray) -> "Samples":
+    def with_rows(self, rows: np.ndarray, x: np.ndarray) -> Samples:
         """Only these rows, whose inputs are `x`."""
         per_row = {name: getattr(self, name) for name in ("y", "z", "domain", "weight", "unit")}
         kept = {name: values[rows] for name, values in per_row.items() if values is not None}

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -37,9 +37,9 @@ log = logging.getLogger(__name__)
 IMAGES_AT_ONCE = 512
 FALSE_ALARMS = 0.01  # of the batches that just meet the level
 NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
-Rows: TypeAlias = pd.DataFrame | str | Path | Sequence[str | Path]
-Scoring: TypeAlias = Callable[[np.ndarray, tuple[Column, ...]], np.ndarray]
-Figures: TypeAlias = dict[str, float | None]
+type Rows = pd.DataFrame | str | Path | Sequence[str | Path]
+type Scoring = Callable[[np.ndarray, tuple[Column, ...]], np.ndarray]
+type Figures = dict[str, float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ class Predictor:
         """The same for each domain. A gap in one can vanish among all."""
         return self.score(rows, (), PredictArgs.checked(flags)).by_domain
 
-    def calibrate(self, rows: Rows, **flags: Any) -> "Predictor":
+    def calibrate(self, rows: Rows, **flags: Any) -> Predictor:
         """A copy of a FEDORAPlus that is fitted to these rows of one new domain. `save` writes it."""
         from domainbed_fair.deploy.calibrating import CalibrateArgs, calibrate
 

@@ -41,7 +41,7 @@ class Kind:
     def wrote(self, path: Path) -> bool:
         try:
             return path.is_file() and bool(self.recognises(path))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration, csv.Error):
+        except OSError, ValueError, LookupError, TypeError, AttributeError, StopIteration, csv.Error:
             return False
 
 

@@ -1,10 +1,11 @@
 """The loader of algorithms, datasets, metrics and launchers: `FILE.py:name` or `package.module:name`."""
 
+import annotationlib
 import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -118,3 +119,8 @@ def _search_also(folder: Path) -> None:
     if str(folder) in _FOLDERS or str(folder) not in sys.path:
         _FOLDERS[:] = dict.fromkeys([str(folder), *_FOLDERS])
         sys.path[:] = [*(entry for entry in sys.path if entry not in _FOLDERS), *_FOLDERS]
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations stay unread, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters

@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -70,17 +69,11 @@ class Source:
 
 
 def shape(node: Any) -> Any:
-    """The tree as JSON. Newer Pythons add empty fields and cut f-strings differently, which does not show."""
+    """The tree as JSON. Empty fields are left out, since newer Pythons add some."""
     if isinstance(node, list):
         return [shape(item) for item in node if not _does_nothing(item)]
     if isinstance(node, ast.Constant):
         return ascii(node.value)
-    if isinstance(node, ast.JoinedStr):
-        pieces: list[Any] = []
-        for is_text, run in itertools.groupby(node.values, lambda value: isinstance(value, ast.Constant)):
-            parts = list(run)
-            pieces += ["".join(vars(part)["value"] for part in parts)] if is_text else shape(parts)
-        return {"f-string": [ascii(piece) if isinstance(piece, str) else piece for piece in pieces if piece]}
     if isinstance(node, ast.AST):
         fields = {name: shape(value) for name, value in ast.iter_fields(node) if name not in _NOT_CODE}
         filled = {name: value for name, value in fields.items() if value not in (None, [])}

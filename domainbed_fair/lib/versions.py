@@ -206,7 +206,7 @@ class _Reading:
     def function(self, function: Any) -> Any:
         try:
             tree, chains, _ = _summary(*ast.parse(textwrap.dedent(inspect.getsource(function))).body)
-        except (OSError, SyntaxError, TypeError):  # it has no source, or wraps compiled code
+        except OSError, SyntaxError, TypeError:  # it has no source, or wraps compiled code
             tree, chains = self.value(function.__code__), [(name,) for name in function.__code__.co_names]
         for chain in chains:
             self.name(function.__module__, chain)

@@ -27,11 +27,11 @@ class Categories(NamedTuple):
     codes: np.ndarray
     names: tuple[str, ...]
 
-    def recoded(self, new_codes: Sequence[int] | np.ndarray, names: Sequence[str]) -> "Categories":
+    def recoded(self, new_codes: Sequence[int] | np.ndarray, names: Sequence[str]) -> Categories:
         """With each category given a new code. Missing stays missing."""
         return Categories(np.array([*new_codes, -1], np.int32)[self.codes], tuple(names))
 
-    def with_missing(self) -> "Categories":
+    def with_missing(self) -> Categories:
         """With missing as the last category."""
         return Categories(
             np.where(self.codes < 0, len(self.names), self.codes), (*self.names, MISSING_CATEGORY)
@@ -62,10 +62,10 @@ class Cells:
         kind = self.values.type
         return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
-    def where(self, kept: np.ndarray) -> "Cells":
+    def where(self, kept: np.ndarray) -> Cells:
         return self if kept.all() else dataclasses.replace(self, values=self.values.filter(kept))
 
-    def without(self, codes: Sequence[str]) -> "Cells":
+    def without(self, codes: Sequence[str]) -> Cells:
         """With the cells that hold a missing-value code emptied."""
         if not codes or not (self.is_text or self.is_numeric):
             return self

@@ -33,7 +33,7 @@ class Role:
     new_share: float = 1.0  # of a table's rows, which may hold other values
 
     @classmethod
-    def parse(cls, spec: str, table: Table) -> "Role":
+    def parse(cls, spec: str, table: Table) -> Role:
         """A header may itself hold = or >, so the longest name that the table has is taken."""
         readings = readings_of(spec)
         column, operator, value = next((found for found in readings if table.has(found[0])), readings[-1])
@@ -48,7 +48,7 @@ class Role:
     def __str__(self) -> str:
         return f"{self.column}{self.operator}{','.join(self.values)}"
 
-    def among(self, cells: Cells, must_occur: bool = True) -> "Role":
+    def among(self, cells: Cells, must_occur: bool = True) -> Role:
         """With the named values as these cells spell them. A value may itself hold a comma."""
         if self.compares:
             return self

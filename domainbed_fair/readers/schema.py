@@ -49,7 +49,7 @@ class Schema:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Schema":
+    def from_json(cls, stored: dict[str, Any]) -> Schema:
         def rebuilt(kind: type, fields: dict[str, Any]) -> Any:
             fields = {name: tuple(part) if isinstance(part, list) else part for name, part in fields.items()}
             return kind(**fields | {"number": fields["number"] and NumberFormat(**fields["number"])})

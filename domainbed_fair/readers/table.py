@@ -27,7 +27,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, header: Sequence[str], columns: Sequence[Cells], delimiter: str = "") -> "Table":
+    def of(cls, header: Sequence[str], columns: Sequence[Cells], delimiter: str = "") -> Table:
         """Empty columns with no name, and second copies of a column, are left out."""
         table = cls({}, delimiter)
         seen: dict[str, list[str]] = collections.defaultdict(list)
@@ -46,11 +46,11 @@ class Table:
         return table
 
     @classmethod
-    def from_frame(cls, frame: Any) -> "Table":
+    def from_frame(cls, frame: Any) -> Table:
         return cls.of([str(name) for name in frame.columns], [_of_series(part) for _, part in frame.items()])
 
     @classmethod
-    def from_arrow(cls, stored: pa.Table) -> "Table":
+    def from_arrow(cls, stored: pa.Table) -> Table:
         described = (stored.schema.pandas_metadata or {}).get("columns", [])
         categorical = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
         header, columns = [], []
@@ -144,7 +144,7 @@ def _of_series(series: Any) -> Cells:
             return Cells(
                 _common_type(values if isinstance(values, pa.ChunkedArray) else pa.chunked_array([values]))
             )
-    except (pa.ArrowException, OverflowError):  # it mixes kinds of values
+    except pa.ArrowException, OverflowError:  # it mixes kinds of values
         pass
     texts = [
         None if missing else cell_text(cell) for cell, missing in zip(series, series.isna(), strict=True)

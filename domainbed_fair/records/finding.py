@@ -29,7 +29,7 @@ class Sweep:
     left_out: list[str]  # each job that is not among the runs, and why
     plan: Plan
     place: Path = Path()  # the folder, or the pack, that it was read from
-    joined: list["Sweep"] = field(default_factory=list)  # those that some of its runs came from
+    joined: list[Sweep] = field(default_factory=list)  # those that some of its runs came from
 
     @property
     def folder(self) -> Path:

@@ -45,7 +45,7 @@ class Run:
     effective_sizes: np.ndarray | None = None  # see `effective`
 
     @classmethod
-    def from_records(cls, records: list[Record], folder: Path | None = None) -> "Run":
+    def from_records(cls, records: list[Record], folder: Path | None = None) -> Run:
         last = records[-1]
         check_format(last.get("format", 0), folder)
         plain = {
@@ -80,7 +80,7 @@ class Run:
         return run
 
     @classmethod
-    def _of(cls, header: Record, series: Record, stored: Record, sums: dict[str, np.ndarray]) -> "Run":
+    def _of(cls, header: Record, series: Record, stored: Record, sums: dict[str, np.ndarray]) -> Run:
         """Folders and packs are both read through here, so they give the same figures."""
         values = {name: np.array(value, float) for name, value in stored.items()}
         counts, totals = sums.get("counts"), sums.get("totals")
@@ -97,7 +97,7 @@ class Run:
         effective = sums.get("effective")
         return cls(header, series, stacked, counts, own=own, weight_sums=totals, effective_sizes=effective)
 
-    def followed_by(self, later: "Run") -> "Run":
+    def followed_by(self, later: Run) -> Run:
         """With the later checkpoints of the same job."""
         arrays: Record = {
             name: np.concatenate([values, getattr(later, name)])
@@ -202,7 +202,7 @@ class Run:
         }
 
     @classmethod
-    def unpacked(cls, stored: Record) -> "Run":
+    def unpacked(cls, stored: Record) -> Run:
         sums: dict[str, np.ndarray] = {
             name: np.array(stored[name], dtype) for name, dtype in _SUMS.items() if stored.get(name)
         }

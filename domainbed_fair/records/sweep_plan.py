@@ -31,7 +31,7 @@ class Plan:
     launched: float = 0.0
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
+    def read(cls, folder: Path) -> Plan:
         """The next launch writes a missing or damaged plan again."""
         if PLAN_KIND.wrote(folder / PLAN):
             with contextlib.suppress(ValueError, TypeError):
@@ -46,7 +46,7 @@ class Plan:
 
     @classmethod
     @contextlib.contextmanager
-    def editing(cls, folder: Path) -> Iterator["Plan"]:
+    def editing(cls, folder: Path) -> Iterator[Plan]:
         cls.check(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with locks.holding(folder / PLAN_LOCK):
@@ -54,7 +54,7 @@ class Plan:
             yield plan
             write_atomically(folder / PLAN, orjson.dumps(plan))
 
-    def add(self, launch: "Plan") -> None:
+    def add(self, launch: Plan) -> None:
         """Earlier launches' jobs stay, unless their algorithm or the protocol has changed since.
 
         A job that is launched again with other metrics of the user's gives way too.

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from domainbed_fair.decisions import Rule
 from domainbed_fair.lib.errors import listed
@@ -14,8 +14,6 @@ from domainbed_fair.lib.files import names_only, without_folders
 from domainbed_fair.lib.hashing import digest
 from domainbed_fair.records.finding import Sweep
 from domainbed_fair.records.runs import Run
-
-Key = TypeVar("Key", bound=Hashable)
 
 MOST_NAMED = 40
 MOST_CAVEATS = 20
@@ -109,7 +107,7 @@ class Experiment:
         return list(dict.fromkeys(entry for run in runs for entry in run.header.get(key) or []))
 
 
-def group_by(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+def group_by[Key: Hashable](runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
     groups = collections.defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)

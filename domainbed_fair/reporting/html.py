@@ -161,7 +161,7 @@ def _groups(results: Results, env: int) -> Grid:
         grid.rows.append(
             [
                 Cell.of("labelled positive"),
-                *map(Cell.of, map(_percent, weighed[:, 1], weighed.sum(1), labels.sum(1))),
+                *map(Cell.of, map(_percent, weighed[:, 1], weighed.sum(1), labels.sum(1), strict=True)),
             ]
         )
     for label, row in results.cells.items():

@@ -40,7 +40,7 @@ class Cell:
     marks: str = ""
 
     @classmethod
-    def of(cls, text: str) -> "Cell":
+    def of(cls, text: str) -> Cell:
         return cls([Figure(text)])
 
 

@@ -51,7 +51,7 @@ class _Worker:
         """None for success, `Busy`, or the reason for the failure."""
         try:
             return self.connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.process.join()
             code = self.process.exitcode
             cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"

@@ -68,7 +68,7 @@ class Training:
         self.algorithm = self.data.construct(self.algorithm_class, self.job.hparams)
         self.algorithm.to(self.device)
 
-    def run(self, checkpoint: Checkpoint | None = None) -> Generator[Record, None, None]:
+    def run(self, checkpoint: Checkpoint | None = None) -> Generator[Record]:
         """Yield the record of each checkpoint, going on from the saved state if there is one."""
         with devices.cpu_threads(1 if self.data.is_table else torch.get_num_threads()):
             started = time.perf_counter()

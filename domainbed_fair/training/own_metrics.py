@@ -55,7 +55,7 @@ def fault_of(
             values.append(_as_number(function(*arguments, **_weights_for(function, weights, len(rows)))))
         except Exception as error:
             return f"{name}(y, probabilities, z) fails on a made-up case: {type(error).__name__}: {error}"
-        if not all(map(np.array_equal, arguments, case)):
+        if not all(map(np.array_equal, arguments, case, strict=True)):
             return "it changes its arguments; work on copies"
     return None if values[0] == values[1] else "it gives two values for the same rows; seed what is random"
 
@@ -76,7 +76,7 @@ def measure(function: Metric, splits: Splits, probabilities: np.ndarray) -> list
 
 
 def _weight_parameters(function: Metric) -> list[inspect.Parameter]:
-    parameters = inspect.signature(function).parameters
+    parameters = plugins.parameters_of(function)
     return [parameters[name] for name in WEIGHT_PARAMETERS if name in parameters]
 
 
