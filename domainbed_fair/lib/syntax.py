@@ -10,7 +10,7 @@ Chain = tuple[str, ...]  # a dotted name, in parts
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-_NOT_CODE = {"kind", "type_comment", "ctx"}
+_NOT_CODE = {"kind", "type_comment", "ctx", "is_lazy"}
 
 
 class Import(NamedTuple):
