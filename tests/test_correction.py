@@ -124,6 +124,17 @@ def test_too_few_rows_are_told_how_many_would_do():
     assert Calibration(*enough, PARITY, Rule(), 0.8).guaranteed(0.9).held == 0.8
 
 
+def test_without_a_guarantee_the_level_is_met_on_the_given_rows():
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(10):
+        chances, people = world(rng, 1, 1500, base=-2)
+        prices = Calibration(chances, people, PARITY, Rule(), 0.8).unguaranteed().prices
+        decisions = chances.decisions(np.array(prices), Rule())
+        rates = [decisions[people.z == group].mean() for group in (0, 1)]
+        ratios.append(min(rates) / max(rates))
+    assert min(ratios) >= 0.8
+
+
 def test_the_guarantee_is_of_the_weighted_rows_and_counts_units():
     rng = np.random.default_rng(0)
 

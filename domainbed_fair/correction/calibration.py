@@ -31,6 +31,7 @@ LINE_SHARE, LADDER_SHARE = 0.15, 0.4  # of the rows, that choose the corrections
 MOST_TEST_ROWS = 100_000
 ROOM = 0.55  # standard errors that the corrections aim beyond their test
 LEAST_GAIN = 0.25  # of the scorer's expected accuracy over a blind guess's
+AIMS = 6  # from the level up to parity, where nothing can be guaranteed
 TRIES = 3  # that must all succeed, for an estimate of the rows needed
 MOST_ROWS_TRIED = 60_000
 SPARE_ROWS = 1.5
@@ -92,7 +93,10 @@ class Calibration:
     def unguaranteed(self) -> Correction:
         """The correction that meets the level on these rows, or comes as near as a useful one can."""
         candidates = Candidates(self.chances, self.people, self.notion, self.rule)
-        return Correction(self._useful(candidates, self.level).tolist(), 0.0, self.rule.threshold)
+        # An aim is met by smoothed rates, which flatter a group with few positives. So higher ones are tried too.
+        tried = [self._useful(candidates, aim) for aim in np.linspace(self.level, 1, AIMS)]
+        best = max(tried, key=lambda prices: min(self._ratio(prices), self.level))
+        return Correction(best.tolist(), 0.0, self.rule.threshold)
 
     def guessed(self, current: Correction) -> Correction:
         """With the groups only guessed, it aims higher, and never takes a correction that looks less fair."""
@@ -125,6 +129,13 @@ class Calibration:
         prices = candidates.aimed(level)
         weaker = (candidates.at_quota(share * prices) for share in np.linspace(1, 0, 101))
         return next((each for each in weaker if self._usefulness.kept(each) >= LEAST_GAIN), 0 * prices)
+
+    def _ratio(self, prices: np.ndarray) -> float:
+        """The worst pair's, as counted on these rows."""
+        rates = Rates(self.notion, self.people)
+        decided = self.people.decided(self.chances.decisions(prices, Rule(self.rule.threshold)))
+        values = np.ma.array(rates.hits(decided) / rates.totals, mask=~rates.filled)
+        return float((values.min(1) / values.max(1)).filled(1).min())
 
     def _passing(
         self, corrections: Sequence[np.ndarray], pairs: np.ndarray, rows: np.ndarray, risk: float
