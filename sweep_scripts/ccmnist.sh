@@ -1,12 +1,11 @@
 #!/usr/bin/env bash
-# Every algorithm on ccMNIST at its defaults, with three trials on B for some.
+# Every algorithm on ccMNIST, at its defaults.
 source "$(dirname "$0")/common.sh"
 
-on_b() { launch ccmnist ccMNIST --n_hparams 1 --single_test_envs --test_envs B "$@"; }
+on_digits() { launch ccmnist ccMNIST --n_hparams 1 --single_test_envs "$@"; }
 
-on_b --algorithms ERM MBDG_FC FEDORA FEDORA_NoEa FEDORA_NoT FEDORA_NoFair FEDORAPlus
-launch ccmnist ccMNIST --n_hparams 1 --single_test_envs --n_trials 1
+on_digits
 
 # What turning the hue is worth: FEDORA without it, and ERM with all of it.
-on_b --algorithms FEDORA --hparams '{"hue_turn": 0}'
-on_b --algorithms ColorJitter --hparams '{"jitter": 0.5}'
+on_digits --test_envs B --algorithms FEDORA --hparams '{"hue_turn": 0}'
+on_digits --test_envs B --algorithms ColorJitter --hparams '{"jitter": 0.5}'

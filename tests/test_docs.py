@@ -45,9 +45,11 @@ def workplace(tmp_path, monkeypatch):
 def run_line(line):
     program, *arguments = shlex.split(line, comments=True)
     if program == "make":
-        return subprocess.run(
-            ["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True
-        ).stdout
+        recipe = subprocess.check_output(["make", "--dry-run", *arguments], cwd=ROOT, text=True)
+        own = re.findall(
+            r"^\.venv/bin/((?:python -m domainbed_fair|collect_results).*)", recipe, re.MULTILINE
+        )
+        return recipe and all(map(run_line, own))
     if program == "python":
         return succeed(arguments[1].removeprefix("domainbed_fair.scripts."), *arguments[2:])
     if arguments[0] == "benchmark":
@@ -67,7 +69,7 @@ def run_line(line):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, workplace, monkeypatch):
+def test_examples_run(page, workplace, monkeypatch):
     monkeypatch.setenv("DOMAINBED_FAIR_CACHE", str(Path("cache").resolve()))
     text = page.read_text()
     for file_name, language, code in EXAMPLE.findall(text):
@@ -77,8 +79,16 @@ def test_examples_run_and_links_lead_somewhere(page, workplace, monkeypatch):
             exec(code, {})
         else:
             assert all(run_line(line) for line in code.replace("\\\n", " ").splitlines())
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", line).lower().replace(" ", "-") for line in headings]
 
 
 def test_every_algorithm_and_dataset_is_documented():

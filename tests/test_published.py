@@ -64,11 +64,14 @@ def test_a_published_pack_is_whole_and_names_no_folder(pack):
     assert not [value for run in runs for value in run.args.values() if str(value).startswith("/")]
 
 
-def test_the_published_packs_stay_small():
-    assert 0 < sum(pack.stat().st_size for pack in PACKS) < 25e6
+def test_the_published_results_stay_small():
+    assert (
+        0 < sum(file.stat().st_size for file in [*PACKS, *ROOT.glob("results/*/hyperparameters.csv")]) < 25e6
+    )
 
 
-def test_the_papers_page_has_the_tables_of_its_packs():
-    printed = subprocess.check_output([sys.executable, "sweep_scripts/papers.py"], cwd=ROOT, encoding="utf-8")
-    page, tables = (ROOT / "docs" / "papers.md").read_text(encoding="utf-8"), printed.strip().split("\n\n")
-    assert len(tables) == 7 and [table for table in tables if table not in page] == []
+def test_the_docs_have_the_tables_of_the_packs():
+    checked = subprocess.run(
+        [sys.executable, "-m", "sweep_scripts.tables", "--check"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stderr
