@@ -93,7 +93,7 @@ class Calibration:
     def unguaranteed(self) -> Correction:
         """The correction that meets the level on these rows, or comes as near as a useful one can."""
         candidates = Candidates(self.chances, self.people, self.notion, self.rule)
-        # An aim is met by smoothed rates, which flatter a group with few positives. So higher ones are tried too.
+        # Smoothed rates meet an aim, and flatter a group with few positives. So higher aims are tried too.
         tried = [self._useful(candidates, aim) for aim in np.linspace(self.level, 1, AIMS)]
         best = max(tried, key=lambda prices: min(self._ratio(prices), self.level))
         return Correction(best.tolist(), 0.0, self.rule.threshold)
