@@ -46,6 +46,7 @@ METRICS = {
     "selection_rate": Metric("selection rate", "share of positive predictions", True, ranked=False),
     "average_precision": Metric("average precision", "precision, averaged over all recalls", True),
 }
+NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 FAIRNESS_METRICS = (
     *("dp", "dp_diff", "auc_fair"),
     *("eopp_diff", "eopp_ratio", "eo_diff", "eo_ratio", "v_acc", "worst_group_acc"),

@@ -413,6 +413,26 @@ def test_predict_measures_each_domain(model, tmp_path):
     assert f"{by_domain['north']['dp']:.4f}" in succeed("predict", "--model", tmp_path / "model", *flags)
 
 
+def test_rows_with_no_label_count_in_parity_as_they_do_in_an_audit(model):
+    frame = loans()
+    decided = frame.assign(decision=model.predict(frame)["prediction"])
+    # As with loans, the outcome is known for the accepted, and for hardly anyone else.
+    known = (decided["decision"] == "yes") | (frame.index % 10 == 0)
+    partly = decided.assign(approved=frame["approved"].where(known))
+    found, audited = (
+        model.evaluate(partly),
+        domainbed_fair.audit(partly, prediction="decision", sensitive="sex"),
+    )
+    assert found["dp"] == model.evaluate(frame)["dp"] != model.evaluate(frame[known])["dp"]
+    assert found["dp"] == pytest.approx(audited.set_index("metric").loc["dp", "value"])
+    assert found["acc"] == model.evaluate(frame[known])["acc"]
+
+
+def test_a_domain_with_no_labels_has_parity_and_no_accuracy(model):
+    east = model.evaluate_by_domain(in_east(loans(), "approved", lambda cell: None))["east"]
+    assert east["acc"] is None and east["dp"] == model.evaluate_by_domain(loans())["east"]["dp"]
+
+
 # Names of domains
 
 

@@ -16,7 +16,6 @@ from domainbed_fair.lib.job_args import LEAST_ROWS
 from domainbed_fair.readers.cells import Categories
 
 CSV_COLUMNS = ["attribute", "domain", "metric", "value", "low", "high", "verdict"]
-NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 MOST_ROWS_NEEDED = 1e9
 UNEVEN_GAPS = 0.05  # between two groups' shares of rows with no decision
 
@@ -141,7 +140,7 @@ def _add(
     names = [
         name
         for name in values
-        if (labelled or name in NEED_NO_LABEL) and (classes == 2 or name != "selection_rate")
+        if (labelled or name in metrics.NEED_NO_LABEL) and (classes == 2 or name != "selection_rate")
     ]
     rates = _group_rates(sample, decided.classes, labelled)
 

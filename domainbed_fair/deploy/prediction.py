@@ -1,10 +1,8 @@
 """Scoring new rows or images with an exported model."""
 
 import contextlib
-import itertools
 import logging
 import os
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,16 +12,14 @@ import numpy as np
 import pandas as pd
 import safetensors
 
-from domainbed_fair import metrics
-from domainbed_fair.correction.notions import PARITY, People, Rates
 from domainbed_fair.data.samples import Column
 from domainbed_fair.decisions import Rule
+from domainbed_fair.deploy.measuring import Figures, measure
 from domainbed_fair.deploy.tree_models import TreeModel
 from domainbed_fair.lib import outputs
-from domainbed_fair.lib.errors import UserError, listed
-from domainbed_fair.lib.job_args import LEAST_ROWS, DataArgs, several
+from domainbed_fair.lib.errors import UserError
+from domainbed_fair.lib.job_args import DataArgs, several
 from domainbed_fair.readers import images, tables
-from domainbed_fair.readers.flagged import MOST_DOMAINS
 from domainbed_fair.readers.new_rows import NewRows, schema_from_rows
 from domainbed_fair.readers.schema import Schema
 from domainbed_fair.readers.table import Table
@@ -35,11 +31,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 IMAGES_AT_ONCE = 512
-FALSE_ALARMS = 0.01  # of the batches that just meet the level
-NEED_NO_LABEL = ("dp", "dp_diff", "auc_fair", "selection_rate")
 type Rows = pd.DataFrame | str | Path | Sequence[str | Path]
 type Scoring = Callable[[np.ndarray, tuple[Column, ...]], np.ndarray]
-type Figures = dict[str, float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +114,8 @@ class Predictor:
             return Scored(probabilities, decisions, values, {"image": list(map(str, _image_sources(rows)))})
         table = new_rows.table
         copied = {name: _copy(name, table, rows) for name in map(table.find, map(str, several(keep)))}
-        scored = Scored(probabilities, decisions, new_rows.schema.class_values, copied)
-        _measure(scored, new_rows, self.info)
-        return scored
+        pooled, by_domain = measure(probabilities, decisions, new_rows, self.info)
+        return Scored(probabilities, decisions, new_rows.schema.class_values, copied, pooled, by_domain)
 
     def read(self, rows: Rows, flags: DataArgs, function: Scoring) -> tuple[np.ndarray, NewRows | None]:
         """`function` of each row's inputs, and the rows' table if they have one."""
@@ -195,81 +187,6 @@ def _copy(name: str, table: Table, rows: Rows) -> pd.Series:
                 return values.reset_index(drop=True)
     values = table.columns[name].values
     return pd.Series(values.to_pylist(), dtype=object if values.null_count else None)
-
-
-def _measure(scored: Scored, new_rows: NewRows, info: dict[str, Any]) -> None:
-    y = new_rows.labels(info["classes"])
-    groups, domains, weights = new_rows.groups(), new_rows.domains(), new_rows.weights()
-    has_labels, has_groups = (
-        y is not None and (y >= 0).any(),
-        groups is not None and (groups.codes >= 0).any(),
-    )
-    everyone = np.zeros(len(scored.probabilities), np.intp)
-    y = y if y is not None and has_labels else everyone
-    z = groups.codes if groups and has_groups else everyone
-    usable = (scored.decisions >= 0) & (y >= 0) & (z >= 0)
-    if not (has_labels or has_groups) or not usable.any():
-        return
-    if not usable.all():
-        log.info("The metrics leave out %d rows that lack a label, a group or an image", (~usable).sum())
-    if weights is not None:
-        log.info("The metrics are weighted by %r", new_rows.schema.weight)
-        usable &= weights > 0
-    shown = [
-        name
-        for name in metrics.METRICS
-        if (has_labels or name in NEED_NO_LABEL) and (has_groups or name not in metrics.FAIRNESS_METRICS)
-    ]
-
-    def figures(rows: np.ndarray, place: str) -> Figures:
-        if groups and has_groups:
-            sizes = zip(groups.names, groups.counts(rows), strict=True)
-            if small := [repr(name) for name, size in sizes if 0 < size < LEAST_ROWS]:
-                log.info("Too small to measure%s: the group %s", place, ", ".join(small[:10]))
-        own = metrics.Splits(
-            y[rows],
-            z[rows],
-            max(int(z.max()) + 1, 2),
-            np.array([len(rows)]),
-            None if weights is None else weights[rows],
-        )
-        measured = own.measure(scored.probabilities[rows], scored.decisions[rows])
-        return {name: metrics.listed(measured[name])[0] for name in shown}
-
-    scored.pooled = figures(np.flatnonzero(usable), "")
-    if domains and len(domains.names) <= MOST_DOMAINS:
-        for code, name in enumerate(domains.names):
-            if len(rows := np.flatnonzero(usable & (domains.codes == code))):
-                scored.by_domain[name] = figures(rows, f" in {name!r}")
-    notion = info.get("frontier", {}).get("notion")
-    if notion and has_groups and (has_labels or notion == PARITY):
-        domain = domains.codes + 1 if domains and scored.by_domain else everyone
-        weight = np.ones(len(y)) if weights is None else weights
-        people = People(y, z, domain, len(info["classes"]), int(z.max()) + 1, weight, new_rows.units())
-        names = ["", *(domains.names if domains else ())]
-        _notice_shortfall(
-            people[usable],
-            scored.decisions[usable],
-            [names[code] for code in np.unique(domain[usable])],
-            info,
-        )
-
-
-def _notice_shortfall(
-    people: People, decisions: np.ndarray, domains: Sequence[str], info: dict[str, Any]
-) -> None:
-    deviations = statistics.NormalDist().inv_cdf(1 - FALSE_ALARMS / len(domains))
-    highest = Rates(info["frontier"]["notion"], people).highest_ratios(people.decided(decisions), deviations)
-    outlook = info["outlook"]
-    if short := list(itertools.compress(domains, highest < outlook["level"])):
-        log.warning(
-            "The %s of these decisions is clearly under the model's level of %g%s. `domainbed-fair "
-            "calibrate` "
-            "fits the model to one domain's rows.",
-            metrics.METRICS[outlook["metric"]].title,
-            outlook["level"],
-            f" in {listed(list(map(repr, short)))}" if any(short) else "",
-        )
 
 
 def _paths(rows: Any) -> list[Path]:
