@@ -41,6 +41,16 @@ def test_an_exported_model_reproduces_its_records_test_metrics(table, sweep, tmp
     assert loaded.info["step"] < 149 or algorithm == "FEDORAPlus"
 
 
+def test_a_launch_that_drops_a_column_is_named_by_it(table, tmp_path):
+    succeed(*launch(table, tmp_path))
+    succeed(*launch(table, tmp_path, "--drop", "x0"))
+    flags = ["export", "--input_dir", tmp_path, "--algorithm", "ERM", "--all_domains"]
+    flags += ["--output", tmp_path / "model.safetensors"]
+    assert "people [without=nothing] in" in refusal(*flags)
+    succeed(*flags, "--dataset", "people [without=x0]")
+    assert "x0" not in domainbed_fair.load_model(tmp_path / "model.safetensors").model.encoding.names
+
+
 def test_predict_keeps_the_order_and_needs_only_the_inputs(table, model, tmp_path):
     frame = pd.read_csv(table)[:200].assign(person=lambda frame: frame.index + 500)
     printed = succeed(

@@ -101,6 +101,13 @@ def test_a_later_year_changes_no_earlier_model(tmp_path):
     assert found[0].equal(found[1]) and found[0].equal(found[2])
 
 
+def test_a_launch_on_years_points_to_forward(tmp_path):
+    frame = synthetic.biased_frame(2000).assign(site=lambda rows: 2020 + rows["site"].str[1].astype(int))
+    arguments = launch(write_table(frame, tmp_path), tmp_path / "sweep", "--command_launcher", "dummy")
+    assert "If these domains are times" in succeed(*arguments)
+    assert "If these domains are times" not in succeed(*arguments, "--forward")
+
+
 def test_a_long_launch_says_what_it_costs_and_what_shrinks_it(sites, tmp_path):
     flags = [
         "sweep",

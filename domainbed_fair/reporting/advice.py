@@ -120,15 +120,10 @@ class Advice:
         verdicts = [span.verdict for span in self.spans(label) if span.is_measured]
         if not verdicts or self.metric != "dp":
             return []
-        places = {"pass": "clearly above it", "fail": "clearly below it", "unclear": "too near it to tell"}
-        parts = [
-            f"{words} in {verdicts.count(verdict)}"
-            for verdict, words in places.items()
-            if verdict in verdicts
-        ]
+        above, below, near = map(verdicts.count, ("pass", "fail", "unclear"))
         return [
-            f"Against the level, it is {', '.join(parts)} of {len(verdicts)} held-out "
-            f"{'domains' if verdicts[1:] else 'domain'}."
+            f"Held-out domains clearly above the level: {above}; clearly below it: {below}; "
+            f"too near to tell: {near}."
         ]
 
     def _against_the_next(self, best: str) -> list[str]:

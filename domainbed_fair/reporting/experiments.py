@@ -125,14 +125,15 @@ def experiments_of(sweep: Sweep) -> list[Experiment]:
 
 
 def _names_apart(groups: Sequence[Sequence[Run]]) -> list[str]:
-    """Where hyperparameters chose the data, they say more than its fingerprint does."""
+    """Where hyperparameters or dropped columns chose the data, they say more than its fingerprint does."""
     settings, overrides = [_setting(runs[0]) for runs in groups], [_shared_overrides(runs) for runs in groups]
     if len({setting["data"] for setting in settings}) > 1:
+        inputs = [{name for run in runs for name in run.header.get("inputs") or ()} for runs in groups]
         in_words = [
             setting
-            | {"data": None}
+            | {"data": None, "without": _listed(sorted(set().union(*inputs) - own_inputs)) or "nothing"}
             | {name: str(runs[0].header["hparams"].get(name)) for own in overrides for name in own}
-            for setting, runs in zip(settings, groups, strict=True)
+            for setting, runs, own_inputs in zip(settings, groups, inputs, strict=True)
         ]
         if len(set(names := _distinctions(in_words))) == len(groups):
             return names

@@ -76,7 +76,7 @@ def estimate_of(values: Iterable[float]) -> Estimate:
     return Estimate(mean, math.sqrt(variance / count), count)
 
 
-@dataclass
+@dataclass(eq=False)
 class Results:
     """One experiment under one selection rule."""
 

@@ -72,6 +72,8 @@ def plan_sweep(args: JobArgs, shape: SweepShape) -> PlannedSweep:
             log.info("%s", data_summary(pairing.dataset_class.__name__, pairing.samples))
             layouts[pairing.data_key] = layout_of(pairing.samples.domains, args, shape)
             _check_data(pairing, layouts[pairing.data_key].tested)
+            if pairing.samples.in_order and not (args.forward or shape.source_envs):
+                log.info("If these domains are times, --forward tests each on a model of the earlier ones.")
         pairing.args = dataclasses.replace(pairing.args, folds=layouts[pairing.data_key].folds)
 
     trials = range(shape.n_trials)

@@ -75,7 +75,7 @@ def leads(results: Results) -> Table:
     comparison = Comparison(results, OURS)
     for label in results.cells:
         dp, accuracy = (comparison.difference(label, metric) for metric in ("dp", "acc"))
-        if mean(results, label, "dp") > mean(results, OURS, "dp") and dp.mean > 0 and accuracy.mean > 0:
+        if dp.mean > 0 and accuracy.mean > 0:
             own = accuracy_at(results, OURS, "dp", mean(results, label, "dp"))
             yield [
                 label,

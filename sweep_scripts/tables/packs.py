@@ -21,6 +21,8 @@ MANY_DOMAINS = {"CensusKDD": "census_kdd"}
 ON_TABLES = FEW_DOMAINS | MANY_DOMAINS
 ON_IMAGES = {"FairFace": "fairface_frozen"}
 
+_marks = functools.cache(Marks)
+
 
 @functools.cache
 def experiments(folder: str, fairness_metric: str | None = None) -> list[Results]:
@@ -64,12 +66,3 @@ def accuracy_at(results: Results, label: str, metric: str, ratio: float) -> floa
     ratios = np.maximum.accumulate(levels.curve(results, label, metric))
     first = np.unique(ratios, return_index=True)[1]
     return float(np.interp(ratio, ratios[first], levels.curve(results, label, "acc")[first], right=np.nan))
-
-
-_MARKS: dict[int, Marks] = {}
-
-
-def _marks(results: Results) -> Marks:
-    if id(results) not in _MARKS:
-        _MARKS[id(results)] = Marks(results)
-    return _MARKS[id(results)]
