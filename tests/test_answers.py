@@ -1,7 +1,6 @@
-import re
-
 """The short output of `collect_results`, and its kit for papers."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -54,7 +53,7 @@ def test_the_answer_is_short_and_names_the_next_command(sweeps, monkeypatch):
     assert any(line.startswith("Take FEDORAPlus: it is the only one") for line in lines)
     flowing = " ".join(" ".join(lines).split())
     counts = re.search(r"above the level: (\d+); clearly below it: (\d+); too near to tell: (\d+)", flowing)
-    assert sum(map(int, counts.groups())) == 4
+    assert sum(map(int, counts.groups())) == 2  # s0 and s1
     command = lines[lines.index("Next:") + 1].split()[1:]
     assert "Wrote model.safetensors" in succeed(*command)
     assert "Take ERM" in succeed("collect_results", "--input_dir", "all/people", "--fairness_level", 0.2)
