@@ -51,4 +51,5 @@ def draw_panel(panel: Any, results: Results) -> None:
             panel.scatter(*points([label]), s=size, marker=marker, color=colour, label=label, zorder=3)
     curve = levels.curve(results, OURS, "dp"), 100 * levels.curve(results, OURS, "acc")
     panel.plot(*curve, color=plotting.BLUE, label=f"{OURS} at every level")
+    panel.locator_params(axis="x", nbins=5)
     panel.axvline(FAIRNESS_LEVEL, color=plotting.GREY, linestyle=":", label=f"DP {FAIRNESS_LEVEL:g}")

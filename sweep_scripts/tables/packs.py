@@ -8,7 +8,7 @@ import numpy as np
 
 from domainbed_fair.model_selection import Criterion
 from domainbed_fair.reporting import levels
-from domainbed_fair.reporting.marks import CONSTANT, NO_GAIN, Marks
+from domainbed_fair.reporting.marks import CONSTANT, NO_GAIN, OUT_OF_REACH, Marks
 from domainbed_fair.reporting.results import AVERAGE, Results, collect
 from domainbed_fair.reporting.tables import formatted
 
@@ -16,10 +16,11 @@ Table = Iterator[list[str]]  # the header first
 Tables = dict[str, Callable[[], Table]]
 
 ROOT = Path(__file__).parents[2]
-FEW_DOMAINS = {"Adult": "adult", "NYSF2014": "nysf2014"}
-MANY_DOMAINS = {"CensusKDD": "census_kdd"}
+FEW_DOMAINS = {"Adult": "adult", "NYSF2014": "nysf2014", "ACSExcerpts": "acs"}
+MANY_DOMAINS = {"CensusKDD": "census_kdd", "ATUS": "atus", "ACSIncome by sex": "acs_income_sex"}
 ON_TABLES = FEW_DOMAINS | MANY_DOMAINS
 ON_IMAGES = {"FairFace": "fairface_frozen"}
+SHOWN_MARKS = CONSTANT, NO_GAIN, OUT_OF_REACH  # those that make a fair figure worth less
 
 _marks = functools.cache(Marks)
 
@@ -56,8 +57,7 @@ def dp_and_accuracy(results: Results, label: str, column: int | str = AVERAGE) -
 
 
 def warnings(results: Results, label: str, column: int | str = AVERAGE) -> str:
-    """The marks of a model whose fairness means little."""
-    marks = [mark for mark in _marks(results).of(label, column, []) if mark in (CONSTANT, NO_GAIN)]
+    marks = [mark for mark in _marks(results).of(label, column, []) if mark in SHOWN_MARKS]
     return f" {''.join(marks)}" if marks else ""
 
 
