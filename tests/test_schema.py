@@ -250,7 +250,8 @@ def test_one_unknown_label_is_refused_at_prediction(model):
     frame.loc[5, "approved"] = "yse"
     with pytest.raises(UserError, match="'approved'.*'yse'.*--na_values"):
         model.evaluate(frame)
-    assert model.evaluate(frame, na_values="approved=yse") == model.evaluate(frame.drop(5))
+    unlabelled = frame.assign(approved=frame["approved"].mask(frame.index == 5))
+    assert model.evaluate(frame, na_values="approved=yse") == model.evaluate(unlabelled)
 
 
 def test_the_positive_class_is_asked_for_unless_it_is_plain(tmp_path):
