@@ -13,6 +13,7 @@ from domainbed_fair import UserError
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.samples import Column
 from domainbed_fair.lib.job_args import DataArgs
+from domainbed_fair.metrics import NEED_NO_LABEL
 from domainbed_fair.readers.tables import read_user_table
 
 LOANS = {"label": "approved=yes", "sensitive": "sex", "domain": "region"}
@@ -252,6 +253,8 @@ def test_one_unknown_label_is_refused_at_prediction(model):
         model.evaluate(frame)
     unlabelled = frame.assign(approved=frame["approved"].mask(frame.index == 5))
     assert model.evaluate(frame, na_values="approved=yse") == model.evaluate(unlabelled)
+    found, without = model.evaluate(unlabelled), model.evaluate(frame.drop(5))
+    assert {name for name in found if found[name] != without[name]} <= set(NEED_NO_LABEL)
 
 
 def test_the_positive_class_is_asked_for_unless_it_is_plain(tmp_path):
