@@ -71,6 +71,13 @@ def test_csv(sweep, tmp_path):
     }
 
 
+def test_with_no_input_dir_it_reads_results(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "results" in refusal("collect_results")
+    shutil.copytree(sweep, tmp_path / "results" / "main")
+    assert succeed("collect_results") == succeed("collect_results", "--input_dir", "results")
+
+
 def test_a_pack_reads_like_the_folders_and_counts_as_finished(sweep, tmp_path):
     copy, expected = shutil.copytree(sweep, tmp_path / "main"), csv_rows(sweep, tmp_path)
     assert "Packed 68 finished jobs" in succeed("sweep", "pack", "--output_dir", copy)

@@ -23,7 +23,8 @@ def main(argv: flags.Argv) -> None:
 
     rules = [pick("selection", args.selection, RULES)] if args.selection else list(RULES)
     criterion = Criterion(args.criterion, args.fairness_metric)
-    collected = results.collect(args.input_dir, criterion, args.fairness_level, rules, args.algorithms)
+    input_dirs = args.input_dir or ["results"]
+    collected = results.collect(input_dirs, criterion, args.fairness_level, rules, args.algorithms)
     sweeps = [sweep for sweep, _ in collected]
     own = sorted({name for sweep in sweeps for run in sweep.runs for name in run.own})
     shown = [pick("metric", name, results.SHOWABLE + own) for name in args.metrics]
@@ -73,7 +74,7 @@ def main(argv: flags.Argv) -> None:
 
 def make_parser() -> flags.Parser:
     parser = flags.Parser("collect_results", __doc__)
-    parser.add_argument("--input_dir", required=True, **flags.LIST, help="sweeps, or folders of sweeps")
+    parser.add_argument("--input_dir", **flags.LIST, help="sweeps, or folders of sweeps (default: results)")
     flags.add_selection_flags(parser)
     parser.add_argument("--selection", metavar="RULE", help="training_domain, leave_one_out or oracle")
     parser.add_argument("--algorithms", **flags.LIST, default=[], metavar="NAME", help="show only these")
