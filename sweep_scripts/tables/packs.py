@@ -17,7 +17,12 @@ Tables = dict[str, Callable[[], Table]]
 
 ROOT = Path(__file__).parents[2]
 FEW_DOMAINS = {"Adult": "adult", "NYSF2014": "nysf2014", "ACSExcerpts": "acs"}
-MANY_DOMAINS = {"CensusKDD": "census_kdd", "ATUS": "atus", "ACSIncome by sex": "acs_income_sex"}
+MANY_DOMAINS = {
+    "CensusKDD": "census_kdd",
+    "ATUS": "atus",
+    "ACSIncome by sex": "acs_income_sex",
+    "ACSIncome by race": "acs_income_race",
+}
 ON_TABLES = FEW_DOMAINS | MANY_DOMAINS
 ON_IMAGES = {"FairFace": "fairface_frozen"}
 SHOWN_MARKS = CONSTANT, NO_GAIN, OUT_OF_REACH  # those that make a fair figure worth less
