@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -9,6 +11,7 @@ from domainbed_fair import networks
 from domainbed_fair.data.data_info import DataInfo, HParams
 from domainbed_fair.deploy.models import Model
 from domainbed_fair.lib.errors import UserError
+from domainbed_fair.readers.embedding import embed
 
 
 def settings(name, size=32, weights="random"):
@@ -79,3 +82,18 @@ def test_every_kind_of_batch_norm_is_frozen(norm):
     model.train()
     assert not model.extra.training and not model.network.layers[0].bn1.training
     assert model.network.layers[1].training
+
+
+def test_embedding_lets_go_of_each_part():
+    """Kept parts fragment the heap, which then grows by half a megabyte for each photograph."""
+    parts, held = [], []
+
+    def note(_network, _inputs, part):
+        held.append(sum(earlier() is not None for earlier in parts))
+        parts.append(weakref.ref(part))
+
+    network = torch.nn.Flatten()
+    network.register_forward_hook(note)
+    pixels = np.random.default_rng(0).integers(256, size=(50, 1, 1, 3), dtype=np.uint8)
+    assert embed(network, pixels, torch.device("cpu")) == pytest.approx(pixels[:, 0, 0] / 255)
+    assert len(parts) > 3 and max(held) <= 1

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from domainbed_fair.data.inputs import Inputs, TableInputs
+from domainbed_fair.data.inputs import Inputs, TableInputs, in_parts
 from domainbed_fair.lib.errors import UserError
 from domainbed_fair.lib.hashing import digest
 
@@ -216,13 +216,7 @@ class Rows:
         values_at_once = 1 << 23 if self.device.type == "cuda" else 1 << 17
         one = self.inputs(positions[:1])
         rows_at_once = max(values_at_once // one.numel(), 256 if one.ndim == 2 else 16)
-        outputs = torch.empty(0)
-        for start in range(0, len(positions), rows_at_once):
-            part = function(self.inputs(positions[start : start + rows_at_once]))
-            if not start:  # small results that are kept between large temporaries would fragment the heap
-                outputs = part.new_empty(len(positions), *part.shape[1:])
-            outputs[start : start + rows_at_once] = part
-        return outputs
+        return in_parts(function, self.inputs, positions, rows_at_once)
 
 
 class Partners:

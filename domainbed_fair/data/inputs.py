@@ -10,6 +10,7 @@ from torch import Tensor
 
 from domainbed_fair.data.encoding import TableEncoding
 from domainbed_fair.data.samples import Column
+from domainbed_fair.lib.progress import progress
 
 Inputs = Callable[[Tensor], Tensor]
 
@@ -59,3 +60,17 @@ def image_inputs(pixels: np.ndarray, rows: np.ndarray, device: torch.device) -> 
         return images.permute(0, 3, 1, 2).float().div_(255)
 
     return fetch
+
+
+def in_parts(
+    function: Callable[[Tensor], Tensor], inputs: Inputs, positions: Tensor, at_once: int, title: str = ""
+) -> Tensor:
+    """`function` of the inputs, a few rows at a time. With a title, it shows its progress."""
+    starts = range(0, len(positions), at_once)
+    outputs = torch.empty(0)
+    for start in progress(starts, title) if title else starts:
+        part = function(inputs(positions[start : start + at_once]))
+        if not start:  # small results that are kept between large temporaries would fragment the heap
+            outputs = part.new_empty(len(positions), *part.shape[1:])
+        outputs[start : start + at_once] = part
+    return outputs

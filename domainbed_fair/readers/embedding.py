@@ -10,12 +10,11 @@ import torch
 
 from domainbed_fair import networks
 from domainbed_fair.data.data_info import DataInfo, HParams
-from domainbed_fair.data.inputs import image_inputs
+from domainbed_fair.data.inputs import image_inputs, in_parts
 from domainbed_fair.data.samples import Column, Samples
 from domainbed_fair.lib.cache import cached
 from domainbed_fair.lib.devices import precision_used, uses_bfloat16
 from domainbed_fair.lib.hashing import digest, without_paths
-from domainbed_fair.lib.progress import progress
 
 
 def frozen_backbone(
@@ -31,9 +30,8 @@ def frozen_backbone(
 @torch.no_grad()
 def embed(backbone: torch.nn.Module, pixels: np.ndarray, device: torch.device) -> np.ndarray:
     inputs = image_inputs(pixels, np.arange(len(pixels)), device)
-    parts = torch.arange(len(pixels), device=device).split(128 if device.type == "cuda" else 8)
-    backbone.to(device)
-    return torch.cat([backbone(inputs(part)).cpu() for part in progress(parts, "Embedding images")]).numpy()
+    positions, at_once = torch.arange(len(pixels), device=device), 128 if device.type == "cuda" else 8
+    return in_parts(backbone.to(device), inputs, positions, at_once, "Embedding images").cpu().numpy()
 
 
 def feature_columns(count: int) -> tuple[Column, ...]:
