@@ -12,6 +12,7 @@ from domainbed_fair import metrics
 from domainbed_fair.correction.notions import PARITY, People, Rates
 from domainbed_fair.lib.errors import listed
 from domainbed_fair.lib.job_args import LEAST_ROWS
+from domainbed_fair.readers.cells import Categories
 from domainbed_fair.readers.flagged import MOST_DOMAINS
 from domainbed_fair.readers.new_rows import NewRows
 
@@ -25,76 +26,90 @@ def measure(
     probabilities: np.ndarray, decisions: np.ndarray, new_rows: NewRows, info: dict[str, Any]
 ) -> tuple[Figures, dict[str, Figures]]:
     """The figures of all rows, and those of each domain."""
-    y = new_rows.labels(info["classes"])
-    groups, domains, weights = new_rows.groups(), new_rows.domains(), new_rows.weights()
-    has_labels, has_groups = (
-        y is not None and (y >= 0).any(),
-        groups is not None and (groups.codes >= 0).any(),
-    )
-    everyone = np.zeros(len(probabilities), np.intp)
-    y = y if y is not None and has_labels else everyone
-    z = groups.codes if groups and has_groups else everyone
-    usable, labelled = (decisions >= 0) & (z >= 0), y >= 0
-    y = np.where(labelled, y, 0)
-    if not (has_labels or has_groups) or not usable.any():
+    outcomes = _Outcomes(probabilities, decisions, new_rows, info["classes"])
+    domains, usable = new_rows.domains(), outcomes.usable_rows()
+    if usable is None:
         return {}, {}
-    if not usable.all():
-        log.info("The metrics leave out %d rows that lack a group or an image", (~usable).sum())
-    if not labelled[usable].all():
-        log.info("%d rows lack a label, and count only in metrics that need none", (~labelled[usable]).sum())
-    if weights is not None:
-        log.info("The metrics are weighted by %r", new_rows.schema.weight)
-        usable &= weights > 0
-    shown = [
-        name
-        for name in metrics.METRICS
-        if (has_labels or name in metrics.NEED_NO_LABEL)
-        and (has_groups or name not in metrics.FAIRNESS_METRICS)
-    ]
+    if domains and len(domains.names) > MOST_DOMAINS:
+        domains = None
 
-    def measured(rows: np.ndarray) -> Figures:
-        if not len(rows):
-            return {}
-        own = metrics.Splits(
-            y[rows],
-            z[rows],
-            max(int(z.max()) + 1, 2),
-            np.array([len(rows)]),
-            None if weights is None else weights[rows],
-        )
-        found = own.measure(probabilities[rows], decisions[rows])
-        return {name: metrics.listed(found[name])[0] for name in shown}
+    pooled, by_domain = outcomes.figures(np.flatnonzero(usable), ""), {}
+    if domains:
+        for code, name in enumerate(domains.names):
+            if len(rows := np.flatnonzero(usable & (domains.codes == code))):
+                by_domain[name] = outcomes.figures(rows, f" in {name!r}")
 
-    def figures(rows: np.ndarray, place: str) -> Figures:
-        if groups and has_groups:
-            sizes = zip(groups.names, groups.counts(rows), strict=True)
+    notion = info.get("frontier", {}).get("notion")
+    if notion != PARITY:
+        usable &= outcomes.labelled & outcomes.has_labels
+    if notion and outcomes.groups and usable.any():
+        people = outcomes.people(domains)[usable]
+        names = ["", *(domains.names if domains else ())]  # a row may have no domain
+        present = np.unique(domains.codes[usable] + 1) if domains else [0]
+        _notice_shortfall(people, decisions[usable], [names[code] for code in present], info)
+    return pooled, by_domain
+
+
+class _Outcomes:
+    """Decisions, beside the labels and groups of their rows. Some rows, or all, may lack either."""
+
+    def __init__(
+        self, probabilities: np.ndarray, decisions: np.ndarray, new_rows: NewRows, classes: Sequence[str]
+    ) -> None:
+        self.probabilities, self.decisions = probabilities, decisions
+        self.new_rows, self.n_classes = new_rows, len(classes)
+        y, groups, self.weights = new_rows.labels(classes), new_rows.groups(), new_rows.weights()
+        self.has_labels = y is not None and bool((y >= 0).any())
+        self.groups = groups if groups and (groups.codes >= 0).any() else None
+        all_alike = np.zeros(len(decisions), np.intp)
+        y = y if y is not None and self.has_labels else all_alike
+        self.labelled, self.y = y >= 0, np.maximum(y, 0)
+        self.z = self.groups.codes if self.groups else all_alike
+        self.n_groups = int(self.z.max(initial=0)) + 1
+
+    def usable_rows(self) -> np.ndarray | None:
+        """A mask, or None if nothing can be measured. It says what it leaves out."""
+        usable = (self.decisions >= 0) & (self.z >= 0)
+        if not (self.has_labels or self.groups) or not usable.any():
+            return None
+        if not usable.all():
+            log.info("The metrics leave out %d rows that lack a group or an image", (~usable).sum())
+        if unlabelled := (usable & ~self.labelled).sum():
+            log.info("%d rows lack a label, and count only in metrics that need none", unlabelled)
+        if self.weights is not None:
+            log.info("The metrics are weighted by %r", self.new_rows.schema.weight)
+            usable &= self.weights > 0
+        return usable
+
+    def figures(self, rows: np.ndarray, place: str) -> Figures:
+        if self.groups:
+            sizes = zip(self.groups.names, self.groups.counts(rows), strict=True)
             if small := [repr(name) for name, size in sizes if 0 < size < LEAST_ROWS]:
                 log.info("Too small to measure%s: the group %s", place, ", ".join(small[:10]))
         # Outcomes are often known for the accepted alone, and their DP is not everybody's.
-        of_all = measured(rows)
-        of_labelled = of_all if labelled[rows].all() else measured(rows[labelled[rows]])
-        return {name: (of_all if name in metrics.NEED_NO_LABEL else of_labelled).get(name) for name in shown}
+        of_all, labelled = self._measured(rows), self.labelled[rows]
+        of_labelled = of_all if labelled.all() else self._measured(rows[labelled])
+        return {
+            name: (of_all if name in metrics.NEED_NO_LABEL else of_labelled).get(name)
+            for name in metrics.METRICS
+            if (self.has_labels or name in metrics.NEED_NO_LABEL)
+            and (self.groups or name not in metrics.FAIRNESS_METRICS)
+        }
 
-    pooled, by_domain = figures(np.flatnonzero(usable), ""), {}
-    if domains and len(domains.names) <= MOST_DOMAINS:
-        for code, name in enumerate(domains.names):
-            if len(rows := np.flatnonzero(usable & (domains.codes == code))):
-                by_domain[name] = figures(rows, f" in {name!r}")
-    notion = info.get("frontier", {}).get("notion")
-    if notion != PARITY:
-        usable &= labelled & has_labels
-    if notion and has_groups and usable.any():
-        domain = domains.codes + 1 if domains and by_domain else everyone
-        weight = np.ones(len(y)) if weights is None else weights
-        people = People(y, z, domain, len(info["classes"]), int(z.max()) + 1, weight, new_rows.units())
-        names = ["", *(domains.names if domains else ())]
-        _notice_shortfall(
-            people[usable],
-            decisions[usable],
-            [names[code] for code in np.unique(domain[usable])],
-            info,
+    def people(self, domains: Categories | None) -> People:
+        domain = domains.codes + 1 if domains else np.zeros(len(self.y), np.intp)
+        weights = np.ones(len(self.y)) if self.weights is None else self.weights
+        return People(self.y, self.z, domain, self.n_classes, self.n_groups, weights, self.new_rows.units())
+
+    def _measured(self, rows: np.ndarray) -> Figures:
+        if not len(rows):
+            return {}
+        weights = None if self.weights is None else self.weights[rows]
+        own = metrics.Splits(
+            self.y[rows], self.z[rows], max(self.n_groups, 2), np.array([len(rows)]), weights
         )
-    return pooled, by_domain
+        found = own.measure(self.probabilities[rows], self.decisions[rows])
+        return {name: metrics.listed(found[name])[0] for name in metrics.METRICS}
 
 
 def _notice_shortfall(
