@@ -43,10 +43,10 @@ def measure(
     if notion != PARITY:
         usable &= outcomes.labelled & outcomes.has_labels
     if notion and outcomes.groups and usable.any():
-        people = outcomes.people(domains)[usable]
+        people = outcomes.people(domains)
         names = ["", *(domains.names if domains else ())]  # a row may have no domain
-        present = np.unique(domains.codes[usable] + 1) if domains else [0]
-        _notice_shortfall(people, decisions[usable], [names[code] for code in present], info)
+        present = [names[code] for code in np.unique(people.domain[usable])]
+        _notice_shortfall(people[usable], decisions[usable], present, info)
     return pooled, by_domain
 
 
